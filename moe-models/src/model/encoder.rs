@@ -2,7 +2,14 @@
 
 use moe_core::{Cx, Tensor, Tokens};
 
-use super::{FeedForward, Link, Mixing, mixer::WholeAttention, parts::Parts, residual::Stream, shape::indices};
+use super::{
+    FeedForward, Link, Mixing,
+    mixer::WholeAttention,
+    parts::Parts,
+    residual::Stream,
+    routed::{Dispatchers, own_params},
+    shape::indices,
+};
 use crate::{
     Result, WeightSource,
     spec::{Block, Buckets, MixerSpec, Part, PositionSpec},
@@ -18,16 +25,17 @@ pub struct Encoder {
 
 impl Encoder {
     /// `outer` has the parameters outside the layers.
-    pub fn load(outer: &Parts, source: &dyn WeightSource) -> Result<Self> {
+    pub fn load(outer: &Parts, source: &dyn WeightSource, dispatchers: Option<Dispatchers>) -> Result<Self> {
         let (cx, spec) = (outer.cx, outer.spec);
         let layer = |index: usize| {
-            let (parts, layer) = (Parts::load(cx, spec, source, &spec.layer_params(index))?, spec.layer(index));
+            let (parts, layer) =
+                (Parts::load(cx, spec, source, &own_params(spec, index, dispatchers))?, spec.layer(index));
             let MixerSpec::Attention(attention) = &layer.attention else {
                 return Err(moe_core::Error::setting("encoder", "its layers must have plain attention").into());
             };
             let (mixer, output) = (WholeAttention::new(&parts, attention), parts.linear(Part::Output));
             let attention = Mixing { link: Link::new(&parts, Block::Attention)?, mixer, output };
-            Ok((attention, Link::new(&parts, Block::FeedForward)?, FeedForward::new(&parts, &layer.feed_forward)?))
+            Ok((attention, Link::new(&parts, Block::FeedForward)?, FeedForward::new(&parts, index, dispatchers)?))
         };
         Ok(Self {
             layers: (spec.layers.len()..).take(spec.encoder.len()).map(layer).collect::<Result<_>>()?,

@@ -12,6 +12,7 @@ use moe_core::{
 
 use super::{
     parts::Parts,
+    routed::{Dispatchers, RoutedExperts},
     strategies::{FixedCapacity, InputWeighted, SparseMixer, TableRouter},
 };
 use crate::spec::{Choice, FeedForwardSpec, Hidden, MoeSpec, NetworkSpec, Part, Projection, Weighted};
@@ -26,10 +27,10 @@ pub enum FeedForward {
 }
 
 impl FeedForward {
-    pub(super) fn new(parts: &Parts, spec: &FeedForwardSpec) -> Result<Self> {
-        match spec {
-            FeedForwardSpec::Dense(network) => dense(parts, Part::Dense, network).map(Self::Dense),
-            FeedForwardSpec::Moe(spec) => moe(parts, spec).map(Self::Moe),
+    pub(super) fn new(parts: &Parts, layer: usize, dispatchers: Option<Dispatchers>) -> crate::Result<Self> {
+        match &parts.spec.layer(layer).feed_forward {
+            FeedForwardSpec::Dense(network) => Ok(Self::Dense(dense(parts, Part::Dense, network)?)),
+            FeedForwardSpec::Moe(spec) => moe(parts, spec, layer, dispatchers).map(Self::Moe),
         }
     }
 
@@ -49,7 +50,7 @@ fn expert(&NetworkSpec { inner, hidden, .. }: &NetworkSpec) -> Arc<dyn Expert> {
     }
 }
 
-fn bank(parts: &Parts, part: fn(Projection) -> Part, expert: &dyn Expert, slots: usize) -> Result<Bank> {
+pub(super) fn bank(parts: &Parts, part: fn(Projection) -> Part, expert: &dyn Expert, slots: usize) -> Result<Bank> {
     Bank::new(expert, parts.spec.width, slots, |wanted| {
         let projection = Projection::ALL.into_iter().find(|projection| projection.name() == wanted.name);
         Ok(parts.linear(part(projection.expect("a network has no other matrices"))))
@@ -61,7 +62,7 @@ fn dense(parts: &Parts, part: fn(Projection) -> Part, network: &NetworkSpec) -> 
     Ok(Dense { bank: bank(parts, part, &*expert, 1)?, expert, gate: parts.optional(Part::SharedGate) })
 }
 
-fn moe(parts: &Parts, spec: &MoeSpec) -> Result<MoeLayer> {
+fn moe(parts: &Parts, spec: &MoeSpec, index: usize, dispatchers: Option<Dispatchers>) -> crate::Result<MoeLayer> {
     let router: Arc<dyn Router> = match spec.choice {
         Choice::Best | Choice::Balanced => Arc::new(TopK(spec.selection)),
         Choice::Table => Arc::new(TableRouter { table: parts.tensor(Part::RouteTable), weigher: TopK(spec.selection) }),
@@ -71,10 +72,13 @@ fn moe(parts: &Parts, spec: &MoeSpec) -> Result<MoeLayer> {
         Weighted::Output => expert(&spec.expert),
         Weighted::Input => Arc::new(InputWeighted(expert(&spec.expert))),
     };
-    let dropless = Dropless(bank(parts, Part::Experts, &*expert, spec.experts)?);
+    let dropless = match dispatchers {
+        Some(make) => make(RoutedExperts::new(parts.spec, index, expert.clone(), spec.experts))?,
+        None => Box::new(Dropless(bank(parts, Part::Experts, &*expert, spec.experts)?)),
+    };
     let dispatcher: Box<dyn Dispatcher> = match spec.capacity {
-        Some(tokens) => Box::new(FixedCapacity { tokens, inner: dropless }),
-        None => Box::new(dropless),
+        Some(tokens) => Box::new(FixedCapacity { tokens, inner: dropless.into() }),
+        None => dropless,
     };
     let mut layer = MoeLayer::new(parts.linear(Part::Router), router, expert, dispatcher);
     if let Some(bias) = parts.optional(Part::Balance) {

@@ -6,6 +6,7 @@ use super::{
     FeedForward, Link, Mixer,
     mixer::{self, CrossAttention},
     parts::Parts,
+    routed::{Dispatchers, own_params},
 };
 use crate::{
     ModelSpec, Result, WeightSource,
@@ -38,7 +39,17 @@ pub struct Layer {
 impl Layer {
     /// Loads layer `index` alone, for work that goes through a model layer by layer.
     pub fn load(cx: &moe_core::Cx, spec: &ModelSpec, source: &dyn WeightSource, index: usize) -> Result<Self> {
-        let (parts, layer) = (Parts::load(cx, spec, source, &spec.layer_params(index))?, spec.layer(index));
+        Self::load_with(cx, spec, source, index, None)
+    }
+
+    pub(super) fn load_with(
+        cx: &moe_core::Cx,
+        spec: &ModelSpec,
+        source: &dyn WeightSource,
+        index: usize,
+        dispatchers: Option<Dispatchers>,
+    ) -> Result<Self> {
+        let (parts, layer) = (Parts::load(cx, spec, source, &own_params(spec, index, dispatchers))?, spec.layer(index));
         let cross = |attention| {
             let (mixer, output) = (CrossAttention::new(&parts, attention), parts.linear(Part::CrossOutput));
             Link::new(&parts, Block::Cross).map(|link| Mixing { link, mixer, output })
@@ -51,7 +62,7 @@ impl Layer {
             },
             cross: spec.cross_attention(index).map(cross).transpose()?,
             feed_forward_link: Link::new(&parts, Block::FeedForward)?,
-            feed_forward: FeedForward::new(&parts, &layer.feed_forward)?,
+            feed_forward: FeedForward::new(&parts, index, dispatchers)?,
         })
     }
 }

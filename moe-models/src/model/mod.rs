@@ -9,8 +9,11 @@ mod mixer;
 mod parts;
 mod position;
 mod residual;
+mod routed;
 mod shape;
 mod strategies;
+
+use std::cell::RefCell;
 
 pub use batch::{Batch, LogitRows, Output, Placement, Routes, Traces};
 pub use cache::KvCache;
@@ -18,12 +21,14 @@ use encoder::Encoder;
 pub use feed_forward::FeedForward;
 pub use layer::{Layer, Mixing};
 pub use mixer::{Goal, Mixer, Pass};
-use moe_core::{Cx, Error, MoeLayer, Result, Scope, Tensor, Tokens, op::Linear};
+use moe_core::{Cx, Dispatcher, Error, MoeLayer, Result, Scope, Tensor, Tokens, op::Linear};
 use parts::Parts;
 use position::PositionTables;
 pub use position::Positions;
 pub use residual::Link;
 use residual::Stream;
+use routed::Dispatchers;
+pub use routed::RoutedExperts;
 
 use crate::{
     ModelSpec, WeightSource,
@@ -45,13 +50,34 @@ pub struct Model {
 impl Model {
     /// Hands the backend of `cx` every parameter of `spec`, in the format that `source` has it in.
     pub fn load(cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> crate::Result<Self> {
+        Self::assemble(cx, spec, source, None)
+    }
+
+    /// [`load`](Self::load) without the routed experts: `dispatcher` makes what holds and runs those of each layer,
+    /// an encoder's too. Any capacity that the family has is applied before it.
+    pub fn load_with(
+        cx: &Cx,
+        spec: &ModelSpec,
+        source: &dyn WeightSource,
+        dispatcher: impl FnMut(RoutedExperts) -> crate::Result<Box<dyn Dispatcher>>,
+    ) -> crate::Result<Self> {
+        let dispatcher = RefCell::new(dispatcher);
+        Self::assemble(cx, spec, source, Some(&|experts| dispatcher.borrow_mut()(experts)))
+    }
+
+    fn assemble(
+        cx: &Cx,
+        spec: &ModelSpec,
+        source: &dyn WeightSource,
+        dispatchers: Option<Dispatchers>,
+    ) -> crate::Result<Self> {
         let parts = Parts::load(cx, spec, source, &spec.outer_params())?;
-        let layers = (0..spec.layers.len()).map(|index| Layer::load(cx, spec, source, index));
+        let layers = (0..spec.layers.len()).map(|index| Layer::load_with(cx, spec, source, index, dispatchers));
         Ok(Self {
             spec: spec.clone(),
             embedding: parts.tensor(Part::Embedding),
             positions: PositionTables::new(&parts)?,
-            encoder: spec.has_encoder().then(|| Encoder::load(&parts, source)).transpose()?,
+            encoder: spec.has_encoder().then(|| Encoder::load(&parts, source, dispatchers)).transpose()?,
             layers: layers.collect::<crate::Result<_>>()?,
             head_link: Link::new(&parts, Block::Head)?,
             head: parts.linear(if spec.tied_head { Part::Embedding } else { Part::Head }),

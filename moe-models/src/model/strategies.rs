@@ -5,12 +5,12 @@ use std::sync::Arc;
 use moe_core::{
     Bank, Cx, DispatchInput, Dispatched, Dispatcher, Error, Expert, ParamSpec, Result, RouteInput, Router, Routing,
     Scope, Seed, Tensor, When,
-    dispatcher::{Capacity, Dropless, Limit},
+    dispatcher::{Capacity, Limit},
     op::{BinaryFn, Groups, Reduction, UnaryFn},
     router::TopK,
 };
 
-use super::shape::{repeat_rows, sum_runs};
+use super::shape::repeat_rows;
 
 /// Looks each token's experts up by its id, and weighs them by their scores.
 #[derive(Debug)]
@@ -98,7 +98,12 @@ impl Expert for InputWeighted {
         let inputs = cx.mul(&repeat_rows(cx, x, ones.cols())?, &routing.weights.reshape(&edges)?)?;
         let alone = Routing { experts: routing.experts.reshape(&edges)?, weights: ones.reshape(&edges)? };
         let outputs = self.0.mix(cx, bank, &inputs, &alone, training)?;
-        if ones.cols() == 1 { Ok(outputs) } else { sum_runs(cx, &outputs, &ones) }
+        if ones.cols() == 1 {
+            return Ok(outputs);
+        }
+        // In order of id, as other experts add theirs, so that a dispatcher that splits the edges gets the same bits.
+        let groups = cx.group(&alone.experts, bank.slots())?;
+        cx.combine(&cx.gather(&outputs, &groups.tokens)?, &groups.rows.reshape(ones.shape())?, &ones)
     }
 
     fn check(&self) -> Result<()> {
@@ -110,7 +115,7 @@ impl Expert for InputWeighted {
 #[derive(Debug)]
 pub struct FixedCapacity {
     pub tokens: usize,
-    pub inner: Dropless,
+    pub inner: Arc<dyn Dispatcher>,
 }
 
 impl Dispatcher for FixedCapacity {
@@ -119,8 +124,17 @@ impl Dispatcher for FixedCapacity {
     }
 
     fn dispatch(&self, cx: &Cx, input: &DispatchInput, routing: &Routing) -> Result<Dispatched> {
-        let factor = (self.tokens * self.inner.0.slots()) as f64 / routing.experts.len().max(1) as f64;
+        let factor = (self.tokens * input.route.logits.cols()) as f64 / routing.experts.len().max(1) as f64;
         let limit = Limit { factor, among: moe_core::Among::Batch, when: When::Always, ..Limit::default() };
-        Capacity::new(limit, self.inner.clone())?.dispatch(cx, input, routing)
+        Capacity::new(limit, Shared(self.inner.clone()))?.dispatch(cx, input, routing)
+    }
+}
+
+#[derive(Debug)]
+struct Shared(Arc<dyn Dispatcher>);
+
+impl Dispatcher for Shared {
+    fn dispatch(&self, cx: &Cx, input: &DispatchInput, routing: &Routing) -> Result<Dispatched> {
+        self.0.dispatch(cx, input, routing)
     }
 }
