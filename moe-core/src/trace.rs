@@ -26,6 +26,12 @@ pub struct RouteTrace {
 }
 
 impl RouteTrace {
+    /// The trace of a dropless pass at inference that ran elsewhere, such as on other ranks.
+    pub fn of_inference(layout: Layout, logits: Tensor, routing: Routing, router: Arc<dyn Router>) -> Self {
+        let (chosen, served, scope) = (routing.clone(), routing, router.scope());
+        Self { logits, noisy: None, chosen, served, layout, is_training: false, scope, router }
+    }
+
     /// `[T, E]`: the router's [probabilities](Router::probabilities).
     pub fn probabilities(&self, cx: &Cx) -> Result<Tensor> {
         self.router.probabilities(cx, self.noisy.as_ref().map_or(&self.logits, |noisy| &noisy.logits))
