@@ -19,6 +19,7 @@
 pub mod bench;
 mod engine;
 mod error;
+mod forward;
 mod job;
 mod prefixes;
 mod request;
@@ -36,8 +37,9 @@ mod writer;
 
 pub use engine::Engine;
 pub use error::{Error, Result};
+pub use forward::Forward;
 pub use request::{Completion, Details, Event, FinishReason, Logprobs, Request, RequestId};
-pub use runner::{Feed, Runner, Sequence};
+pub use runner::{Feed, Runner, Sequence, require_causal};
 pub use sampling::Sampling;
 pub use settings::Settings;
 pub use stats::Stats;

@@ -13,7 +13,7 @@ use pages::FreePages;
 pub use pages::Sequence;
 use step::{Readout, Shape, Step};
 
-use crate::{Error, Result, Settings, error::require};
+use crate::{Error, Forward, Result, Settings, error::require};
 
 const FIRST_PAGES: usize = 8;
 /// Slots are numbered in 32 bits.
@@ -37,7 +37,7 @@ pub struct Feed<'a> {
 /// A model with a cache. Each step replays a recorded plan, so a size that was seen before allocates no tensor.
 pub struct Runner {
     cx: Cx,
-    model: Arc<Model>,
+    model: Arc<dyn Forward>,
     settings: Settings,
     cache: KvCache,
     page_bytes: u64,
@@ -58,13 +58,18 @@ impl Runner {
     /// A runner for a model that was loaded on `device`. It refuses strategies that look beyond one token.
     pub fn new(device: Device, model: impl Into<Arc<Model>>, settings: Settings) -> Result<Self> {
         let model = model.into();
-        require(settings.step_tokens > 0 && settings.max_sequences > 0, "a step needs a token and a sequence")?;
         require_causal(&model)?;
+        Self::over(device, model, settings)
+    }
+
+    /// A runner for anything that acts as a model. Its strategies must have passed [`require_causal`].
+    pub fn over(device: Device, model: Arc<dyn Forward>, settings: Settings) -> Result<Self> {
+        require(settings.step_tokens > 0 && settings.max_sequences > 0, "a step needs a token and a sequence")?;
         let cx = Cx::new(device).with_precision(settings.effective_precision()).with_fusion(settings.fusion);
         let page_bytes = model.spec().page_bytes(settings.cache).max(1);
         let max_pages = (settings.cache_bytes / page_bytes).min(MAX_PAGES as u64) as usize;
         require(max_pages > 0, &format!("the cache needs at least {page_bytes} bytes of memory"))?;
-        let cache = KvCache::new(&cx, model.spec(), settings.cache, FIRST_PAGES.min(max_pages))?;
+        let cache = model.cache(&cx, settings.cache, FIRST_PAGES.min(max_pages))?;
         let free = Arc::new(FreePages::default());
         free.lock().extend(0..cache.pages() as u32);
         let (windows, free_windows) = (model.spec().windows(), Arc::new(FreePages::default()));
@@ -237,7 +242,7 @@ impl Runner {
         while self.steps.iter().map(|step| size(&step.shape)).sum::<usize>() > room {
             self.steps.pop_front();
         }
-        Ok(Step::record(&self.cx, &self.model, &self.cache, self.settings.traces, shape)?)
+        Ok(Step::record(&self.cx, &*self.model, &self.cache, self.settings.traces, shape)?)
     }
 }
 
@@ -246,7 +251,8 @@ fn commit(feeds: &mut [Feed]) {
     feeds.iter_mut().for_each(|feed| feed.sequence.tokens.extend(feed.tokens));
 }
 
-fn require_causal(model: &Model) -> Result<()> {
+/// Refuses a model whose strategies look beyond one token, since it cannot decode.
+pub fn require_causal(model: &Model) -> Result<()> {
     for (layer, moe) in model.moe_layers() {
         for (strategy, scope, remedy) in [
             ("router", moe.router.scope(), "use top-k, or expert choice with per-expert thresholds"),

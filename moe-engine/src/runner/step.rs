@@ -3,12 +3,10 @@
 use std::iter::repeat_n;
 
 use moe_core::{Cx, Draw, Element, NONE, Plan, Result, Tensor, op::Sequences};
-use moe_models::{
-    Model,
-    model::{Batch, KvCache, LogitRows, Output, Placement, Traces},
-};
+use moe_models::model::{Batch, KvCache, LogitRows, Output, Placement, Traces};
 
 use super::{Feed, Sequence};
+use crate::Forward;
 
 /// Short sequences share one plan.
 const MIN_TABLE_WIDTH: usize = 4;
@@ -110,7 +108,7 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn record(cx: &Cx, model: &Model, cache: &KvCache, traces: Traces, shape: Shape) -> Result<Self> {
+    pub fn record(cx: &Cx, model: &dyn Forward, cache: &KvCache, traces: Traces, shape: Shape) -> Result<Self> {
         let Shape { rows, sequences, outputs, table_width, source_width, readout } = shape;
         let (ids, positions, slots) = (Input::new(cx, &[rows])?, Input::new(cx, &[rows])?, Input::new(cx, &[rows])?);
         let (starts, pages) = (Input::new(cx, &[sequences + 1])?, Input::new(cx, &[sequences, table_width])?);
