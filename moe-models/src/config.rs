@@ -72,6 +72,19 @@ impl Config {
         copy
     }
 
+    /// Gives `key` another value wherever it has one. A dot in `key` leads into an object. Returns whether it had any.
+    pub fn replace(&mut self, key: &str, value: impl Into<Value>) -> bool {
+        let (value, mut root, mut found) = (value.into(), Value::Object(std::mem::take(&mut self.0)), false);
+        for scope in ["", "/text_config"] {
+            let pointer = format!("{scope}/{}", key.replace('.', "/"));
+            if let Some(old) = root.pointer_mut(&pointer).filter(|old| !old.is_null()) {
+                (*old, found) = (value.clone(), true);
+            }
+        }
+        self.0 = root.as_object_mut().map(std::mem::take).unwrap_or_default();
+        found
+    }
+
     /// Calls `read` on a copy in which each first key has the value at the dotted path beside it. Errors name the path.
     pub fn respelled<T>(&self, spellings: &[(&str, &str)], read: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let (mut copy, root) = (self.clone(), Value::Object(self.0.clone()));

@@ -1,12 +1,16 @@
 //! Models on disk and on the hub.
 
 mod files;
+pub(crate) mod folder;
 mod generation;
 mod hub;
 mod packing;
 mod published;
 mod rearrange;
+mod save;
+pub(crate) mod shards;
 mod tensors;
+mod unpaired;
 
 use std::{
     fs,
@@ -14,9 +18,12 @@ use std::{
     sync::Arc,
 };
 
-pub(crate) use files::{SINGLE_FILE, advise_huge_pages, map_file};
+pub(crate) use files::{advise_huge_pages, map_file};
+pub use folder::{Existing, require_unused};
 pub use generation::Generation;
 pub(crate) use packing::Packing;
+pub use save::Save;
+pub(crate) use save::is_finite;
 
 use crate::{
     Config, Error, ModelSpec, Progress, Result, Storage, Tokenizer, WeightSource,
@@ -28,6 +35,18 @@ use crate::{
 /// The files that a checkpoint may have besides its config and its weights.
 const COMPANIONS: [&str; 4] =
     ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+/// Those that only other programs read. They are copied along, but never downloaded.
+const OTHER_COMPANIONS: [&str; 9] = [
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "LICENSE",
+];
 
 /// A model's files, opened and checked against its config. No weight has been read yet.
 pub struct Checkpoint {
@@ -107,7 +126,8 @@ impl Checkpoint {
         if let Some(file) = &self.gguf {
             return file.companions();
         }
-        let paths = COMPANIONS.into_iter().map(|name| (name, self.folder.join(name))).filter(|(_, path)| path.exists());
+        let names = COMPANIONS.into_iter().chain(OTHER_COMPANIONS);
+        let paths = names.map(|name| (name, self.folder.join(name))).filter(|(_, path)| path.is_file());
         paths.map(|(name, path)| Ok((name, fs::read(&path).at(&path)?))).collect()
     }
 

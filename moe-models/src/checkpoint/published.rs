@@ -31,17 +31,18 @@ pub struct Published {
 }
 
 /// Where one parameter is.
-struct Place {
-    param: Param,
+pub(super) struct Place {
+    pub param: Param,
     /// With `{e}` if each matrix has a tensor of its own.
-    name: String,
+    pub name: String,
     /// `[outputs, inputs]` of one stored matrix, with all that is fused into it. A vector is a column.
-    shape: [usize; 2],
+    pub shape: [usize; 2],
     /// The outputs that are this parameter's.
-    runs: Vec<Range<usize>>,
-    is_transposed: bool,
+    pub runs: Vec<Range<usize>>,
+    pub is_transposed: bool,
+    pub is_tall: bool,
     /// For a table of experts, how many there are.
-    bound: Option<usize>,
+    pub bound: Option<usize>,
 }
 
 /// A parameter's shape as checkpoints have it.
@@ -52,8 +53,16 @@ fn stored_shape(param: &Param) -> [usize; 2] {
 }
 
 impl Place {
-    /// `siblings` are the parameters of the same layer.
-    fn new(spec: &ModelSpec, siblings: &[Param], param: Param, stored: &Stored, name: String) -> Self {
+    /// Where the family's table puts `param`. `siblings` are the parameters of the same layer.
+    pub fn usual(spec: &ModelSpec, names: Names, siblings: &[Param], param: Param) -> Result<Self> {
+        let in_encoder = param.id.layer.is_some_and(|layer| layer >= spec.layers.len());
+        let stored = names.stored(param.id.part, if in_encoder { "encoder" } else { "decoder" })?;
+        Ok(Self::new(spec, siblings, param, &stored))
+    }
+
+    fn new(spec: &ModelSpec, siblings: &[Param], param: Param, stored: &Stored) -> Self {
+        let in_encoder = param.id.layer.and_then(|layer| layer.checked_sub(spec.layers.len()));
+        let name = stored.full_name(ParamId { layer: in_encoder.or(param.id.layer), ..param.id });
         let ([rows, cols], layer) = (stored_shape(&param), param.id.layer.map(|layer| spec.layer(layer)));
         let rows_of = |part: &Part| {
             siblings.iter().find(|other| other.id == ParamId { part: *part, ..param.id }).map(stored_shape)
@@ -70,11 +79,12 @@ impl Place {
         let bound =
             layer.and_then(|layer| layer.moe()).filter(|_| param.id.part == Part::RouteTable).map(|moe| moe.experts);
         let is_transposed = stored.transposed && param.id.term == Term::Weight;
-        Self { param, name, shape: [all, cols], runs: (0..turns).map(run).collect(), is_transposed, bound }
+        let runs = (0..turns).map(run).collect();
+        Self { param, name, shape: [all, cols], runs, is_transposed, is_tall: stored.tall, bound }
     }
 
     /// The name of each of its tensors, and how many matrices each holds.
-    fn tensors(&self) -> (Vec<String>, usize) {
+    pub fn tensors(&self) -> (Vec<String>, usize) {
         if !self.name.contains("{e}") {
             return (vec![self.name.clone()], self.param.count);
         }
@@ -85,13 +95,10 @@ impl Place {
 impl Published {
     /// Refuses missing, misshapen and surplus tensors. It reads no weights, except to compare copies of a tied one.
     pub fn new(tensors: Tensors, names: Names, config: &Config, spec: &ModelSpec) -> Result<Self> {
-        let stored = |part, stack| match names {
-            Names::Table(table) => Ok(table(part)),
-            Names::Stacks(table) => Ok(table(part, stack)),
-            Names::None => Err(Error::config("model_type", "names a family that exists only as a preset")),
-        };
         let outer = |part| {
-            stored(part, "decoder").map(|stored| stored.full_name(ParamId { layer: None, part, term: Term::Weight }))
+            names
+                .stored(part, "decoder")
+                .map(|stored| stored.full_name(ParamId { layer: None, part, term: Term::Weight }))
         };
         let wrap = |name: &str, (old, new): (&str, &str)| {
             name.strip_prefix(old).map_or(name.into(), |rest| format!("{new}{rest}"))
@@ -105,14 +112,11 @@ impl Published {
         let mut finder = Finder::new(&source.tensors);
         for params in [spec.outer_params()].into_iter().chain(layers) {
             for &param in &params {
-                let in_encoder = param.id.layer.and_then(|layer| layer.checked_sub(spec.layers.len()));
-                let id = ParamId { layer: in_encoder.or(param.id.layer), ..param.id };
-                let place_of =
-                    |stored: Stored| Place::new(spec, &params, param, &stored, wrap(&stored.full_name(id), wrapping));
-                let mut place = place_of(stored(id.part, if in_encoder.is_some() { "encoder" } else { "decoder" })?);
-                if let Some(other) = other_layout(id.part)
+                let wrapped = |place: Place| Place { name: wrap(&place.name, wrapping), ..place };
+                let mut place = wrapped(Place::usual(spec, names, &params, param)?);
+                if let Some(other) = other_layout(param.id.part)
                     .filter(|_| !source.has(&place))
-                    .map(place_of)
+                    .map(|stored| wrapped(Place::new(spec, &params, param, &stored)))
                     .filter(|other| source.has(other))
                 {
                     place = other;

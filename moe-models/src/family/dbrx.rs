@@ -52,9 +52,9 @@ fn stored(part: Part) -> Stored {
         Part::Output => in_block("norm_attn_norm.attn.out_proj"),
         Part::FeedForwardNorm => in_block("norm_attn_norm.norm_2"),
         Part::Router => in_block("ffn.router.layer"),
-        Part::Experts(Projection::Gate) => in_block("ffn.experts.mlp.w1").bare(),
-        Part::Experts(Projection::Up) => in_block("ffn.experts.mlp.v1").bare(),
-        Part::Experts(Projection::Down) => in_block("ffn.experts.mlp.w2").bare().transposed(),
+        Part::Experts(Projection::Gate) => in_block("ffn.experts.mlp.w1").bare().tall(),
+        Part::Experts(Projection::Up) => in_block("ffn.experts.mlp.v1").bare().tall(),
+        Part::Experts(Projection::Down) => in_block("ffn.experts.mlp.w2").bare().tall().transposed(),
         _ => common::stored(part),
     }
 }

@@ -1,6 +1,9 @@
 //! Where a checkpoint keeps a part, and how.
 
-use crate::spec::{ParamId, Part, Projection, Term};
+use crate::{
+    Error, Result,
+    spec::{ParamId, Part, Projection, Term},
+};
 
 /// The tensor that holds a part.
 ///
@@ -17,6 +20,8 @@ pub struct Stored {
     pub weave: Weave,
     /// Whether a matrix of floats is `[inputs, outputs]`.
     pub transposed: bool,
+    /// Whether experts follow each other in one tall matrix, without an axis of their own.
+    pub tall: bool,
 }
 
 /// How the names of a weight and of its bias end.
@@ -45,7 +50,14 @@ impl Stored {
 
     /// A module of its own.
     pub fn at(name: impl Into<String>) -> Self {
-        Self { name: name.into(), suffix: Suffix::Module, fused: &[], weave: Weave::Whole, transposed: false }
+        Self {
+            name: name.into(),
+            suffix: Suffix::Module,
+            fused: &[],
+            weave: Weave::Whole,
+            transposed: false,
+            tall: false,
+        }
     }
 
     /// A module inside one of `model.layers`.
@@ -66,6 +78,11 @@ impl Stored {
     /// The same, as `[inputs, outputs]`.
     pub fn transposed(self) -> Self {
         Self { transposed: true, ..self }
+    }
+
+    /// The same, as one tall matrix.
+    pub fn tall(self) -> Self {
+        Self { tall: true, ..self }
     }
 
     /// The name of the tensor, which may still have `{e}`. The layer is counted within its stack.
@@ -89,4 +106,15 @@ pub enum Names {
     Stacks(fn(Part, &str) -> Stored),
     /// The family has presets, but no checkpoints that can be read.
     None,
+}
+
+impl Names {
+    /// Where a part of the `encoder` or the `decoder` is.
+    pub(crate) fn stored(self, part: Part, stack: &str) -> Result<Stored> {
+        match self {
+            Self::Table(table) => Ok(table(part)),
+            Self::Stacks(table) => Ok(table(part, stack)),
+            Self::None => Err(Error::config("model_type", "names a family that exists only as a preset")),
+        }
+    }
 }

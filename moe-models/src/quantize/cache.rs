@@ -6,11 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{
-    Quantizer, Recipe,
-    write::{empty_folder, list, remove_folder, write},
+use super::{Quantizer, Recipe, write::write};
+use crate::{
+    Checkpoint, Error, Progress, Result,
+    checkpoint::folder::{empty_folder, list, remove_folder},
+    error::At,
 };
-use crate::{Checkpoint, Error, Progress, Result, error::At};
 
 /// The extension of an entry that is not complete.
 const PARTIAL: &str = "partial";

@@ -13,6 +13,16 @@ use crate::{Config, Error, Param, Result, checkpoint::Packing, family, quantize:
 pub trait WeightSource: Send + Sync {
     /// The `param.count` matrices of one parameter, each of `param.shape`.
     fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>>;
+
+    /// The same, or an error if they have another count or shape.
+    fn checked(&self, param: &Param) -> Result<Vec<HostMatrix>> {
+        let matrices = self.matrices(param)?;
+        if matrices.len() != param.count || matrices.iter().any(|matrix| [matrix.rows(), matrix.cols()] != param.shape)
+        {
+            return Err(Error::tensor(param.id, format!("must be {} matrices of {:?}", param.count, param.shape)));
+        }
+        Ok(matrices)
+    }
 }
 
 /// The formats that a model's parameters have.

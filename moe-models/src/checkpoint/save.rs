@@ -1,0 +1,228 @@
+//! Writing a model as its family's checkpoints are published on the hub.
+
+use std::path::Path;
+
+use bytes::Bytes;
+use half::{bf16, f16};
+use moe_core::{Format, HostMatrix};
+use rayon::prelude::*;
+use safetensors::Dtype;
+use serde_json::Value;
+
+use super::{
+    Checkpoint, Existing, folder,
+    published::Place,
+    rearrange::pick_columns,
+    shards::{Entry, Shards},
+    unpaired::Unpaired,
+};
+use crate::{
+    Config, Error, ModelSpec, Param, Progress, Result, Role, WeightSource,
+    family::{Family, Names},
+    quantize::layout::FLOATS,
+    spec::{Delta, Part},
+};
+
+pub(super) const SHARD_BYTES: u64 = 5_000_000_000;
+pub(super) const TASK: &str = "Writing weights";
+
+/// An ordinary checkpoint, which transformers loads too, before it is written.
+///
+/// ```no_run
+/// # use moe_models::{Checkpoint, Progress, checkpoint::Save};
+/// # fn main() -> moe_models::Result<()> {
+/// let source = Checkpoint::open_folder("fp8-model".as_ref())?;
+/// let save = Save::new(&source.config, &*source.weights, moe_core::Format::Bf16);
+/// save.with_files_of(&source)?.write("bf16-model".as_ref(), &Progress::default())?;
+/// # Ok(())
+/// # }
+/// ```
+#[non_exhaustive]
+pub struct Save<'a> {
+    /// Says which parameters there are, and what they are called. Of a model that also sees images, the text model is kept.
+    pub config: &'a Config,
+    /// They may be in any format, and are asked for one tensor's parameters at a time.
+    pub weights: &'a dyn WeightSource,
+    /// F32, F16 or Bf16. Selection biases are always f32, since their steps are too small for 16 bits.
+    pub float: Format,
+    /// The names and contents of other files, such as `tokenizer.json`.
+    pub files: Vec<(&'static str, Vec<u8>)>,
+    /// The most tensor bytes in one file; 5 GB at first.
+    pub shard_bytes: u64,
+    /// [`Existing::Refuse`] at first.
+    pub existing: Existing,
+}
+
+impl<'a> Save<'a> {
+    /// A checkpoint without a tokenizer.
+    pub fn new(config: &'a Config, weights: &'a dyn WeightSource, float: Format) -> Self {
+        Self { config, weights, float, files: Vec::new(), shard_bytes: SHARD_BYTES, existing: Existing::Refuse }
+    }
+
+    /// The same, with the tokenizer, chat template and generation settings of `other`.
+    pub fn with_files_of(self, other: &Checkpoint) -> Result<Self> {
+        Ok(Self { files: other.companions()?, ..self })
+    }
+
+    /// Writes `folder`, which opens only once it is whole. Returns the size of the weights.
+    ///
+    /// A value that is not finite, or does not fit the type, is an error.
+    pub fn write(&self, folder: &Path, progress: &Progress) -> Result<u64> {
+        let mut config = plain_config(self.config, self.float)?;
+        let family = Family::of(&config)?;
+        let spec = (family.spec)(&config)?;
+        let tensors = Fused::all(&spec, family.names, self.float)?;
+        let weights = Unpaired::new(self.weights, &mut config, &spec);
+        folder::publish(folder, self.existing, |folder| {
+            let entries = tensors.iter().flat_map(Fused::entries).collect();
+            let (mut shards, mut done) = (Shards::create(folder, entries, self.shard_bytes)?, 0);
+            for tensor in &tensors {
+                tensor.write(&weights, |name, index, piece| {
+                    done += piece.len() as u64;
+                    progress.report(TASK, done, shards.bytes());
+                    shards.write(name, index, piece)
+                })?;
+            }
+            shards.sync()?;
+            folder::finish(folder, &config, &self.files)?;
+            Ok(shards.bytes())
+        })
+    }
+}
+
+/// The config of the text model alone, unquantised.
+fn plain_config(config: &Config, float: Format) -> Result<Config> {
+    let dtype = match float {
+        Format::F32 => "float32",
+        Format::F16 => "float16",
+        Format::Bf16 => "bfloat16",
+        other => return Err(Error::config("dtype", format!("cannot be {other}; use f32, f16 or bf16"))),
+    };
+    let mut keys = config.0.clone();
+    if let Some(Value::Object(text)) = keys.shift_remove("text_config") {
+        keys.retain(|key, _| !["architectures", "auto_map", "vision_config"].contains(&key.as_str()));
+        keys.extend(text.into_iter().filter(|(_, value)| !value.is_null()));
+    }
+    keys.retain(|key, _| !["quantization_config", "expert_dtype"].contains(&key.as_str()));
+    // The second is the only spelling that older readers know.
+    keys.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
+    let mut config = Config(keys);
+    config.replace("num_nextn_predict_layers", 0);
+    Ok(config)
+}
+
+/// The parameters that share a tensor, or one tensor for each expert.
+struct Fused {
+    places: Vec<Place>,
+    format: Format,
+}
+
+impl Fused {
+    fn all(spec: &ModelSpec, names: Names, float: Format) -> Result<Vec<Self>> {
+        let layers = (0..spec.layers.len() + spec.encoder.len()).map(|layer| spec.layer_params(layer));
+        let mut all: Vec<Self> = Vec::new();
+        for params in [spec.outer_params()].into_iter().chain(layers) {
+            let first = all.len();
+            for &param in &params {
+                let place = Place::usual(spec, names, &params, param)?;
+                let format =
+                    if matches!(param.id.part, Part::Balance | Part::RouteTable) { Format::F32 } else { float };
+                match all[first..].iter_mut().find(|fused| fused.places[0].name == place.name) {
+                    Some(fused) => fused.places.push(place),
+                    None => all.push(Self { places: vec![place], format }),
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    fn entries(&self) -> Vec<Entry> {
+        let place = &self.places[0];
+        let ((names, count), [outputs, inputs]) = (place.tensors(), place.shape);
+        let [rows, cols] = if place.is_transposed { [inputs, outputs] } else { [outputs, inputs] };
+        let is_stack = matches!(place.param.id.part, Part::Experts(_)) && !place.name.contains("{e}") && !place.is_tall;
+        let is_vector = place.param.role == Role::Vector && place.param.shape[0] == 1;
+        let mut shape = if is_stack { vec![count, rows] } else { vec![count * rows] };
+        shape.extend((place.param.id.part == Part::Delta(Delta::Taps)).then_some(1));
+        shape.extend((!is_vector).then_some(cols));
+        let float = FLOATS.into_iter().find(|(format, _)| *format == self.format).map(|(_, dtype)| dtype);
+        let dtype = float.filter(|_| place.bound.is_none()).unwrap_or(Dtype::I64);
+        names.into_iter().map(|name| (name, dtype, shape.clone())).collect()
+    }
+
+    /// Calls `put(tensor, index, bytes)` for each stored matrix. It holds one per thread.
+    fn write(&self, source: &Unpaired, mut put: impl FnMut(&str, usize, &[u8]) -> Result<()>) -> Result<()> {
+        let parts = self.places.iter().map(|place| source.matrices(&place.param)).collect::<Result<Vec<_>>>()?;
+        let (names, count) = self.places[0].tensors();
+        for indices in (0..names.len() * count).collect::<Vec<_>>().chunks(rayon::current_num_threads()) {
+            let stored = indices.par_iter().map(|&index| self.join(parts.iter().map(|matrices| &matrices[index])));
+            for (index, bytes) in indices.iter().zip(stored.collect::<Result<Vec<_>>>()?) {
+                put(&names[index / count], index % count, &bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One stored matrix, from one matrix of each parameter.
+    fn join<'a>(&self, parts: impl Iterator<Item = &'a HostMatrix>) -> Result<Bytes> {
+        let first = &self.places[0];
+        let transpose = |matrix: &HostMatrix| pick_columns(matrix, std::slice::from_ref(&(0..matrix.cols())));
+        let mut runs = Vec::new();
+        for (place, matrix) in self.places.iter().zip(parts) {
+            let matrix = convert(&place.param, matrix, self.format)?;
+            if place.bound.is_some() {
+                return Ok(as_indices(&matrix));
+            }
+            let matrix = if place.param.id.part == Part::KeyUp { transpose(&matrix)? } else { matrix };
+            let len = matrix.codes().len() / place.runs.len();
+            let piece = |turn: usize| matrix.codes().slice(turn * len..(turn + 1) * len);
+            runs.extend(place.runs.iter().enumerate().map(|(turn, run)| (run.start, piece(turn))));
+        }
+        runs.sort_by_key(|(start, _)| *start);
+        let codes = match &runs[..] {
+            [(_, only)] => only.clone(),
+            _ => runs.iter().map(|(_, run)| &run[..]).collect::<Vec<_>>().concat().into(),
+        };
+        let joined = HostMatrix::new(self.format, first.shape, codes, Bytes::new())?;
+        Ok(if first.is_transposed { transpose(&joined)? } else { joined }.codes().clone())
+    }
+}
+
+/// A table of experts, as 64-bit integers.
+pub(super) fn as_indices(table: &HostMatrix) -> Bytes {
+    table.decode().iter().flat_map(|&expert| (expert as i64).to_le_bytes()).collect()
+}
+
+/// `matrix` in a float format, rounded to nearest.
+fn convert(param: &Param, matrix: &HostMatrix, float: Format) -> Result<HostMatrix> {
+    let converted = if matrix.format() == float {
+        matrix.clone()
+    } else {
+        let values = matrix.decode();
+        let halves = |round: fn(f32) -> [u8; 2]| values.iter().map(|&value| round(value)).collect::<Vec<_>>();
+        let codes = match float {
+            Format::F16 => halves(|value| f16::from_f32(value).to_le_bytes()).into_flattened(),
+            Format::Bf16 => halves(|value| bf16::from_f32(value).to_le_bytes()).into_flattened(),
+            _ => values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().into_flattened(),
+        };
+        HostMatrix::new(float, param.shape, codes.into(), Bytes::new())?
+    };
+    if !is_finite(&converted) {
+        return Err(Error::tensor(param.id, format!("holds NaN, or values too large for {float}")));
+    }
+    Ok(converted)
+}
+
+/// Whether a matrix of floats, or a tiled one, stands for finite values only.
+pub(crate) fn is_finite(matrix: &HostMatrix) -> bool {
+    let halves = |bytes: &Bytes, exponent: u16| {
+        bytes.as_chunks().0.iter().all(|&code| u16::from_le_bytes(code) & exponent != exponent)
+    };
+    match matrix.format() {
+        // The rotation spreads a bad weight over its group, and so into the group's scale.
+        Format::Tiled(_) => halves(matrix.scales(), f16::INFINITY.to_bits()),
+        Format::F16 => halves(matrix.codes(), f16::INFINITY.to_bits()),
+        Format::Bf16 => halves(matrix.codes(), bf16::INFINITY.to_bits()),
+        _ => matrix.codes().as_chunks().0.iter().all(|&code| f32::from_le_bytes(code).is_finite()),
+    }
+}

@@ -1,0 +1,114 @@
+//! Safetensors files while they are written. They are laid out first, and then filled in any order.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io::{Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+};
+
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
+use serde_json::json;
+
+use super::{
+    files::{INDEX_FILE, SINGLE_FILE},
+    folder::write_json,
+};
+use crate::{Error, Result, error::At};
+
+/// Kernels load whole cache lines.
+const ALIGNMENT: usize = 64;
+
+/// A tensor's name, type and shape.
+pub type Entry = (String, Dtype, Vec<usize>);
+
+fn size((_, dtype, shape): &Entry) -> u64 {
+    (shape.iter().product::<usize>() * dtype.bitsize() / 8) as u64
+}
+
+/// The weight files of one folder.
+pub struct Shards {
+    files: Vec<(PathBuf, File)>,
+    /// Each tensor's file, and where it starts there.
+    starts: HashMap<String, (usize, u64)>,
+    bytes: u64,
+}
+
+impl Shards {
+    /// Writes the headers, and an index if there are several files. Only a single tensor can exceed `shard_bytes`.
+    pub fn create(folder: &Path, entries: Vec<Entry>, shard_bytes: u64) -> Result<Self> {
+        let bytes = entries.iter().map(size).sum();
+        let (mut groups, mut room) = (Vec::<Vec<Entry>>::new(), 0);
+        for entry in entries {
+            if groups.is_empty() || size(&entry) > room {
+                groups.push(Vec::new());
+                room = shard_bytes;
+            }
+            room = room.saturating_sub(size(&entry));
+            groups.last_mut().expect("there is a group").push(entry);
+        }
+        let (count, mut index) = (groups.len(), BTreeMap::new());
+        let mut shards = Self { files: Vec::new(), starts: HashMap::new(), bytes };
+        for (number, group) in groups.into_iter().enumerate() {
+            let name = match count {
+                1 => SINGLE_FILE.to_owned(),
+                _ => format!("model-{:05}-of-{count:05}.safetensors", number + 1),
+            };
+            let path = folder.join(&name);
+            let (header, offsets) = header(group).at(&path)?;
+            for (tensor, offset) in offsets {
+                index.insert(tensor.clone(), name.clone());
+                shards.starts.insert(tensor, (number, (header.len() + offset) as u64));
+            }
+            let mut file = File::create_new(&path).at(&path)?;
+            file.write_all(&header).at(&path)?;
+            shards.files.push((path, file));
+        }
+        if count > 1 {
+            write_json(&folder.join(INDEX_FILE), &json!({ "metadata": { "total_size": bytes }, "weight_map": index }))?;
+        }
+        Ok(shards)
+    }
+
+    /// The size of all tensors.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Writes piece `index` of a tensor that consists of pieces of this size.
+    pub fn write(&mut self, name: &str, index: usize, piece: &[u8]) -> Result<()> {
+        let &(number, start) = self.starts.get(name).ok_or_else(|| Error::tensor(name, "is not in this model"))?;
+        let (path, file) = &mut self.files[number];
+        file.seek(SeekFrom::Start(start + (index * piece.len()) as u64)).and_then(|_| file.write_all(piece)).at(path)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.files.iter().try_for_each(|(path, file)| file.sync_all().at(path))
+    }
+}
+
+type Header = (Vec<u8>, Vec<(String, usize)>);
+
+/// The start of a file, and where each tensor starts after that.
+fn header(mut entries: Vec<Entry>) -> Result<Header, Box<dyn std::error::Error>> {
+    // The format allows no gaps, so tensors that would misalign their followers go last, the widest type first.
+    entries.sort_by_key(|entry| match size(entry).is_multiple_of(ALIGNMENT as u64) {
+        true => 0,
+        false => usize::MAX - entry.1.bitsize(),
+    });
+    let (mut infos, mut starts, mut end) = (Vec::new(), Vec::new(), 0);
+    for entry in entries {
+        let start = end;
+        end += size(&entry) as usize;
+        let (name, dtype, shape) = entry;
+        starts.push((name.clone(), start));
+        infos.push((name, TensorInfo { dtype, shape, data_offsets: (start, end) }));
+    }
+    let format = HashMap::from([("format".into(), "pt".into())]);
+    let mut json = serde_json::to_vec(&Metadata::new(Some(format), infos)?)?;
+    json.resize((size_of::<u64>() + json.len()).next_multiple_of(ALIGNMENT) - size_of::<u64>(), b' ');
+    Ok(([&(json.len() as u64).to_le_bytes()[..], &json].concat(), starts))
+}
