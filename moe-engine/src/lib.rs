@@ -33,6 +33,7 @@ mod speculation;
 mod stats;
 mod steering;
 mod stop;
+pub mod trace;
 mod writer;
 
 pub use engine::Engine;

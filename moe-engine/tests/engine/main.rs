@@ -5,6 +5,7 @@ mod granite;
 mod oracle;
 mod requests;
 mod sharing;
+mod traces;
 
 use std::path::{Path, PathBuf};
 
