@@ -1,0 +1,3 @@
+//! Runs models that are larger than memory, with their routed experts as a cache.
+
+pub mod policy;

@@ -1,0 +1,3 @@
+//! Offloaded models against resident ones, and the cache's policy against others.
+
+mod policies;
