@@ -148,7 +148,7 @@ pub use format::{Format, HostMatrix};
 pub use layer::MoeLayer;
 pub use op::{CheckedOp, Op};
 pub use plan::Plan;
-pub use random::Seed;
+pub use random::{Seed, Stream};
 pub use router::{RouteInput, Router, Routing, Scope};
 pub use sample::Draw;
 pub use tensor::{Buffer, CacheType, DType, Element, NONE, PAGE_TOKENS, Tensor};

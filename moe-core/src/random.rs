@@ -47,31 +47,39 @@ impl<'a> Seed<'a> {
 
 /// A tree of SplitMix64 generators. Hash routing depends on its values, so they can never change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Stream(u64);
+pub struct Stream(u64);
 
 impl Stream {
-    pub(crate) fn new(seed: u64) -> Self {
+    /// The root of a tree.
+    pub fn new(seed: u64) -> Self {
         Self(0).at(seed)
     }
 
     /// Output number `index`, as a generator of its own.
-    pub(crate) fn at(self, index: u64) -> Self {
+    pub fn at(self, index: u64) -> Self {
         let mut z = self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         Self(z ^ (z >> 31))
     }
 
-    pub(crate) fn named(self, name: &str) -> Self {
+    /// A generator of its own for each name.
+    pub fn named(self, name: &str) -> Self {
         name.bytes().map(u64::from).fold(self, Self::at)
     }
 
-    fn uniform(self) -> f32 {
+    /// Its value, uniform over all 64 bits.
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
+    /// Its value, uniform in `[0, 1)`.
+    pub fn uniform(self) -> f32 {
         (self.0 >> 40) as f32 / 16_777_216.0
     }
 
-    /// The Box-Muller transform.
-    pub(crate) fn normal(self) -> f32 {
+    /// Its value, standard normal by the Box-Muller transform.
+    pub fn normal(self) -> f32 {
         let [radius, turn] = [0, 1].map(|index| f64::from(self.at(index).uniform()));
         ((-2.0 * (1.0 - radius).ln()).sqrt() * (TAU * turn).cos()) as f32
     }

@@ -29,7 +29,7 @@ pub(crate) fn require(holds: bool, field: &str, problem: impl FnOnce() -> String
 }
 
 /// Puts `path` before the field that an error names.
-pub(crate) fn within<T>(path: &str, result: Result<T>) -> Result<T> {
+pub fn within<T>(path: &str, result: Result<T>) -> Result<T> {
     result.map_err(|error| match error {
         Error::Setting { field, problem } if field.is_empty() => Error::setting(path, problem),
         Error::Setting { field, problem } => Error::setting(format!("{path}.{field}"), problem),

@@ -27,13 +27,8 @@ use std::cell::RefCell;
 pub use registry::{Registry, Site};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Bank, Cx, Dense, Error, Expert, MoeLayer, Result,
-    op::Linear,
-    random::Stream,
-    router::{Noise, Spread},
-    setting::{self, within},
-};
+pub use crate::setting::within;
+use crate::{Bank, Cx, Dense, Error, Expert, MoeLayer, Result, op::Linear, random::Stream, setting};
 
 const VERSION: u32 = 1;
 
@@ -95,17 +90,17 @@ pub struct Shared {
     pub gated: bool,
 }
 
-/// See [`Noise`].
+/// See [`Noise`](crate::router::Noise).
 #[derive(Debug, Clone, Copy, PartialEq, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GateNoise {
-    /// See [`Noise::jitter`].
+    /// See [`Noise::jitter`](crate::router::Noise::jitter).
     pub jitter: f32,
-    /// See [`Noise::logits`].
+    /// See [`Noise::logits`](crate::router::Noise::logits).
     pub logits: Option<LogitNoise>,
 }
 
-/// See [`Spread`].
+/// See [`Spread`](crate::router::Spread).
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LogitNoise {
@@ -142,13 +137,7 @@ impl Description {
         let expert = within("expert", site.expert(&self.expert))?;
         let balancer = |(index, strategy)| within(&format!("balancers[{index}]"), site.balancer(strategy));
         let balancers = self.balancers.iter().enumerate().map(balancer).collect::<Result<_>>()?;
-        let logits = match self.noise.logits {
-            None => None,
-            Some(LogitNoise::Fixed(spread)) => Some(Spread::Fixed(spread)),
-            Some(LogitNoise::Learned) => Some(Spread::Learned(site.weight("noise", [1, experts, width])?)),
-        };
-        let noise = Noise { jitter: self.noise.jitter, logits };
-        within("noise", noise.check())?;
+        let noise = site.noise(self.noise)?;
         let shared = self.shared.iter().enumerate().map(|(index, Shared { expert, gated })| {
             let (expert, prefix) =
                 (within(&format!("shared[{index}].expert"), site.expert(expert))?, format!("shared.{index}."));

@@ -5,8 +5,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Strategy;
-use crate::{Balancer, Bank, Cx, Dispatcher, Error, Expert, Result, Router, op::Linear};
+use super::{GateNoise, LogitNoise, Strategy, within};
+use crate::{
+    Balancer, Bank, Cx, Dispatcher, Error, Expert, Result, Router,
+    op::Linear,
+    router::{Noise, Spread},
+};
 
 type Builder<T, With> = Box<dyn Fn(Value, &Site, With) -> Result<Box<T>> + Send + Sync>;
 
@@ -128,7 +132,18 @@ pub struct Site<'a> {
     pub(super) weights: &'a dyn Fn(&str, [usize; 3]) -> Result<Linear>,
 }
 
-impl Site<'_> {
+impl<'a> Site<'a> {
+    /// For building strategies one by one. `weights` is as in [`Description::build`](super::Description::build).
+    pub fn new(
+        cx: &'a Cx,
+        width: usize,
+        experts: usize,
+        registry: &'a Registry,
+        weights: &'a dyn Fn(&str, [usize; 3]) -> Result<Linear>,
+    ) -> Self {
+        Self { cx, width, experts, registry, weights }
+    }
+
     /// A parameter of shape `[matrices, outputs, inputs]`, from where the layer's others come.
     pub fn weight(&self, name: &str, dims: [usize; 3]) -> Result<Linear> {
         let map = (self.weights)(name, dims)?;
@@ -154,6 +169,17 @@ impl Site<'_> {
     pub fn balancer(&self, strategy: &Strategy) -> Result<Box<dyn Balancer>> {
         let balancer = self.registry.balancers.build(strategy, self, ())?;
         balancer.check(self.experts).map(|()| balancer)
+    }
+
+    /// Builds and checks the noise at the gate.
+    pub fn noise(&self, GateNoise { jitter, logits }: GateNoise) -> Result<Noise> {
+        let logits = match logits {
+            None => None,
+            Some(LogitNoise::Fixed(spread)) => Some(Spread::Fixed(spread)),
+            Some(LogitNoise::Learned) => Some(Spread::Learned(self.weight("noise", [1, self.experts, self.width])?)),
+        };
+        let noise = Noise { jitter, logits };
+        within("noise", noise.check()).map(|()| noise)
     }
 
     /// Builds a dispatcher.

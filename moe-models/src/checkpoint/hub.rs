@@ -20,6 +20,7 @@ use crate::{Config, Progress, Storage, family};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     Config,
+    Tokenizer,
     Everything,
 }
 
@@ -53,7 +54,8 @@ impl<'a> Id<'a> {
         // Another program may have fetched the weights alone. The cache also records files that the hub lacks.
         let is_settled = |file| has(file) || repository.join(".no_exist").join(commit).join(file).exists();
         let has_tokenizer = ["tokenizer.json", "tokenizer_config.json"].into_iter().all(is_settled);
-        if has("config.json") && (need == Need::Config || (has_weights() && (has_tokenizer || is_offline()))) {
+        let has_rest = || (need == Need::Tokenizer || has_weights()) && (has_tokenizer || is_offline());
+        if has("config.json") && (need == Need::Config || has_rest()) {
             return Ok(snapshot);
         }
         if is_offline() {
@@ -76,13 +78,18 @@ impl<'a> Id<'a> {
         };
         let config = get("config.json", self.revision)?;
         let snapshot = config.as_deref().and_then(Path::parent).ok_or_else(|| NOT_FOUND.to_owned())?;
+        // The branch may move meanwhile.
+        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
+        let get_companions = || COMPANIONS.into_iter().try_for_each(|file| get(file, &commit).map(drop));
+        if need == Need::Tokenizer {
+            get_companions()?;
+        }
         if need == Need::Everything {
             // Gigabytes are not worth fetching for a model that would then be refused.
             let check = |config| family::spec(&config).and(Storage::of(&config));
             Config::read(snapshot).and_then(check).map_err(|error| error.to_string())?;
-            // The branch may move meanwhile. Weights come last, so that having them means having everything.
-            let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
-            COMPANIONS.into_iter().try_for_each(|file| get(file, &commit).map(drop))?;
+            // Weights come last, so that having them means having everything.
+            get_companions()?;
             if get(SINGLE_FILE, &commit)?.is_none() {
                 get(INDEX_FILE, &commit)?.ok_or("it has no weights in the safetensors format")?;
                 for shard in weight_files(snapshot).map_err(|error| error.to_string())? {

@@ -22,8 +22,9 @@ pub(crate) use files::{advise_huge_pages, map_file};
 pub use folder::{Existing, require_unused};
 pub use generation::Generation;
 pub(crate) use packing::Packing;
-pub use save::Save;
+pub use published::Place;
 pub(crate) use save::is_finite;
+pub use save::{Save, as_floats};
 
 use crate::{
     Config, Error, ModelSpec, Progress, Result, Storage, Tokenizer, WeightSource,
@@ -78,7 +79,7 @@ impl Checkpoint {
     pub fn open_folder(folder: &Path) -> Result<Self> {
         let config = Config::read(folder)?;
         let family = Family::of(&config)?;
-        let spec = (family.spec)(&config)?;
+        let spec = family::spec(&config)?;
         let storage = Storage::of(&config)?;
         let tensors = files::map_folder(folder)?;
         let weights: Box<dyn WeightSource> = match storage.recipe {
@@ -122,7 +123,7 @@ impl Checkpoint {
     }
 
     /// The names and contents of the files that a copy of it needs besides its config and its weights.
-    pub(crate) fn companions(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    pub fn companions(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
         if let Some(file) = &self.gguf {
             return file.companions();
         }
@@ -151,6 +152,11 @@ pub fn describe(model: &str) -> Result<(Config, Storage)> {
         None => Config::read(&locate(model, hub::Need::Config, &Progress::default())?)?,
     };
     Storage::of(&config).map(|storage| (config, storage))
+}
+
+/// The folder that has the tokenizer of a folder or a hub model. No weights are downloaded.
+pub fn tokenizer_folder(model: &str, progress: &Progress) -> Result<PathBuf> {
+    locate(model, hub::Need::Tokenizer, progress)
 }
 
 /// The preset called `model`, unless a folder has that name.

@@ -30,8 +30,10 @@ pub struct Published {
     places: HashMap<ParamId, Place>,
 }
 
-/// Where one parameter is.
-pub(super) struct Place {
+/// Where a hub checkpoint keeps one parameter.
+#[derive(Debug, Clone)]
+pub struct Place {
+    /// Which.
     pub param: Param,
     /// With `{e}` if each matrix has a tensor of its own.
     pub name: String,
@@ -39,7 +41,9 @@ pub(super) struct Place {
     pub shape: [usize; 2],
     /// The outputs that are this parameter's.
     pub runs: Vec<Range<usize>>,
+    /// Whether a stored matrix is `[inputs, outputs]`.
     pub is_transposed: bool,
+    /// See [`Stored::tall`].
     pub is_tall: bool,
     /// For a table of experts, how many there are.
     pub bound: Option<usize>,

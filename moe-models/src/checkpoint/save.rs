@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Config, Error, ModelSpec, Param, Progress, Result, Role, WeightSource,
-    family::{Family, Names},
+    family::{self, Family, Names},
     quantize::layout::FLOATS,
     spec::{Delta, Part},
 };
@@ -70,7 +70,7 @@ impl<'a> Save<'a> {
     pub fn write(&self, folder: &Path, progress: &Progress) -> Result<u64> {
         let mut config = plain_config(self.config, self.float)?;
         let family = Family::of(&config)?;
-        let spec = (family.spec)(&config)?;
+        let spec = family::spec(&config)?;
         let tensors = Fused::all(&spec, family.names, self.float)?;
         let weights = Unpaired::new(self.weights, &mut config, &spec);
         folder::publish(folder, self.existing, |folder| {
@@ -125,8 +125,7 @@ impl Fused {
             let first = all.len();
             for &param in &params {
                 let place = Place::usual(spec, names, &params, param)?;
-                let format =
-                    if matches!(param.id.part, Part::Balance | Part::RouteTable) { Format::F32 } else { float };
+                let format = if param.is_state() { Format::F32 } else { float };
                 match all[first..].iter_mut().find(|fused| fused.places[0].name == place.name) {
                     Some(fused) => fused.places.push(place),
                     None => all.push(Self { places: vec![place], format }),
@@ -169,7 +168,7 @@ impl Fused {
         let transpose = |matrix: &HostMatrix| pick_columns(matrix, std::slice::from_ref(&(0..matrix.cols())));
         let mut runs = Vec::new();
         for (place, matrix) in self.places.iter().zip(parts) {
-            let matrix = convert(&place.param, matrix, self.format)?;
+            let matrix = as_floats(&place.param, matrix, self.format)?;
             if place.bound.is_some() {
                 return Ok(as_indices(&matrix));
             }
@@ -194,7 +193,7 @@ pub(super) fn as_indices(table: &HostMatrix) -> Bytes {
 }
 
 /// `matrix` in a float format, rounded to nearest.
-fn convert(param: &Param, matrix: &HostMatrix, float: Format) -> Result<HostMatrix> {
+pub fn as_floats(param: &Param, matrix: &HostMatrix, float: Format) -> Result<HostMatrix> {
     let converted = if matrix.format() == float {
         matrix.clone()
     } else {

@@ -188,6 +188,7 @@ pub fn stored(part: Part) -> Stored {
         Part::Shared(projection) => Stored::in_layer(format!("mlp.shared_expert.{}_proj", projection.name())),
         Part::SharedGate => Stored::in_layer("mlp.shared_expert_gate"),
         Part::Dense(projection) => Stored::in_layer(format!("mlp.{}_proj", projection.name())),
+        Part::Own(index) => Stored::in_layer(format!("strategies.{index}")),
         other => unreachable!("a family that has {other:?} must name it"),
     }
 }

@@ -40,7 +40,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
             other => return Err(Error::config("compress_ratios", format!("has {other}, not 0, 4 or 128"))),
         };
         let choice = if layer < table_layers { Choice::Table } else { Choice::Balanced };
-        Ok(LayerSpec::new(attention, FeedForwardSpec::Moe(MoeSpec { choice, ..moe })))
+        Ok(LayerSpec::new(attention, FeedForwardSpec::Moe(MoeSpec { choice, ..moe.clone() })))
     })?;
     let streams = StreamsSpec {
         count: config.size(&["hc_mult"], MAX_STREAMS)?,

@@ -22,7 +22,10 @@ mod switch;
 
 pub use stored::{Names, Stored, Suffix, Weave};
 
-use crate::{Config, Error, ModelSpec, Result};
+use crate::{
+    Config, Error, ModelSpec, Result,
+    spec::{Described, MARK},
+};
 
 const FAMILIES: &[Family] = &[
     dbrx::FAMILY,
@@ -100,7 +103,8 @@ impl Family {
     /// The family that a config names.
     pub fn of(config: &Config) -> Result<Self> {
         let name: String = config.get("model_type")?;
-        FAMILIES.iter().copied().find(|family| family.model_types.contains(&name.as_str())).ok_or_else(|| {
+        let plain = name.trim_end_matches(MARK);
+        FAMILIES.iter().copied().find(|family| family.model_types.contains(&plain)).ok_or_else(|| {
             let readable = FAMILIES.iter().filter(|family| !matches!(family.names, Names::None));
             let known: Vec<_> = readable.flat_map(|family| family.model_types).copied().collect();
             Error::config("model_type", format!("is `{name}`, which is not supported; these are: {}", known.join(", ")))
@@ -110,7 +114,11 @@ impl Family {
 
 /// The spec that a config describes.
 pub fn spec(config: &Config) -> Result<ModelSpec> {
-    (Family::of(config)?.spec)(config)
+    let mut spec = (Family::of(config)?.spec)(config)?;
+    if let Some(described) = Described::of(config)? {
+        spec.set_strategies(described);
+    }
+    Ok(spec)
 }
 
 /// The config of a published model, such as `mixtral-8x7b`.

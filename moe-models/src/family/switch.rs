@@ -37,7 +37,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         let layer = |index: usize, step_key, capacity| {
             let step: usize = config.get(step_key)?;
             let is_sparse = step == 1 || index.checked_rem(step) == Some(1);
-            let moe = FeedForwardSpec::Moe(MoeSpec { capacity, ..moe });
+            let moe = FeedForwardSpec::Moe(MoeSpec { capacity, ..moe.clone() });
             Ok(LayerSpec::new(attention.clone(), if is_sparse { moe } else { FeedForwardSpec::Dense(network) }))
         };
         let capacity = Some(config.size(&["expert_capacity"], common::MAX_CONTEXT)?);

@@ -6,16 +6,17 @@ use moe_core::{
     Bank, Cx, Dense, Dispatcher, Expert, MoeLayer, Result, RouteTrace, Router, Tensor, Tokens,
     balancer::LossFree,
     dispatcher::Dropless,
-    expert::{Glu, Mlp},
+    expert::{Dropout, Glu, Mlp},
     router::TopK,
 };
 
 use super::{
+    described,
     parts::Parts,
     routed::{Dispatchers, RoutedExperts},
     strategies::{FixedCapacity, InputWeighted, SparseMixer, TableRouter},
 };
-use crate::spec::{Choice, FeedForwardSpec, Hidden, MoeSpec, NetworkSpec, Part, Projection, Weighted};
+use crate::spec::{Choice, FeedForwardSpec, Hidden, MoeSpec, NetworkSpec, OwnParam, Part, Projection, Weighted};
 
 /// The second block of a layer.
 #[derive(Debug)]
@@ -43,10 +44,13 @@ impl FeedForward {
     }
 }
 
-fn expert(&NetworkSpec { inner, hidden, .. }: &NetworkSpec) -> Arc<dyn Expert> {
+/// With dropout at `rate` in training.
+pub(super) fn expert(&NetworkSpec { inner, hidden, .. }: &NetworkSpec, rate: f32) -> Arc<dyn Expert> {
     match hidden {
-        Hidden::Gated(gating) => Arc::new(Glu { inner, gating }),
-        Hidden::Plain(activation) => Arc::new(Mlp { inner, activation }),
+        Hidden::Gated(gating) if rate == 0.0 => Arc::new(Glu { inner, gating }),
+        Hidden::Plain(activation) if rate == 0.0 => Arc::new(Mlp { inner, activation }),
+        Hidden::Gated(gating) => Arc::new(Dropout { expert: Glu { inner, gating }, rate }),
+        Hidden::Plain(activation) => Arc::new(Dropout { expert: Mlp { inner, activation }, rate }),
     }
 }
 
@@ -58,7 +62,7 @@ pub(super) fn bank(parts: &Parts, part: fn(Projection) -> Part, expert: &dyn Exp
 }
 
 fn dense(parts: &Parts, part: fn(Projection) -> Part, network: &NetworkSpec) -> Result<Dense> {
-    let expert = expert(network);
+    let expert = expert(network, 0.0);
     Ok(Dense { bank: bank(parts, part, &*expert, 1)?, expert, gate: parts.optional(Part::SharedGate) })
 }
 
@@ -68,13 +72,23 @@ fn moe(parts: &Parts, spec: &MoeSpec, index: usize, dispatchers: Option<Dispatch
         Choice::Table => Arc::new(TableRouter { table: parts.tensor(Part::RouteTable), weigher: TopK(spec.selection) }),
         Choice::SparseMixer { margin } => Arc::new(SparseMixer { k: spec.selection.k, margin }),
     };
+    let network = expert(&spec.expert, spec.strategies.as_ref().map_or(0.0, |own| own.layer.expert_dropout));
     let expert = match spec.weighted {
-        Weighted::Output => expert(&spec.expert),
-        Weighted::Input => Arc::new(InputWeighted(expert(&spec.expert))),
+        Weighted::Output => network,
+        Weighted::Input => Arc::new(InputWeighted(network)),
     };
-    let dropless = match dispatchers {
-        Some(make) => make(RoutedExperts::new(parts.spec, index, expert.clone(), spec.experts))?,
-        None => Box::new(Dropless(bank(parts, Part::Experts, &*expert, spec.experts)?)),
+    let bank = || bank(parts, Part::Experts, &*expert, spec.experts);
+    let replacing = spec.strategies.as_ref().filter(|own| own.layer.expert.is_some() || own.layer.dispatcher.is_some());
+    let (expert, dropless): (_, Box<dyn Dispatcher>) = match (replacing, dispatchers) {
+        (Some(_), Some(_)) => {
+            let problem = "a model with an expert or a dispatcher of its own needs all its experts on one device";
+            return Err(moe_core::Error::setting("strategies", problem).into());
+        }
+        (Some(own), None) => {
+            own.at_site(parts, spec.experts, |site| described::routed(site, &own.layer, expert.clone(), bank))?
+        }
+        (None, Some(make)) => (expert.clone(), make(RoutedExperts::new(parts.spec, index, expert, spec.experts))?),
+        (None, None) => (expert.clone(), Box::new(Dropless(bank()?))),
     };
     let dispatcher: Box<dyn Dispatcher> = match spec.capacity {
         Some(tokens) => Box::new(FixedCapacity { tokens, inner: dropless.into() }),
@@ -83,6 +97,12 @@ fn moe(parts: &Parts, spec: &MoeSpec, index: usize, dispatchers: Option<Dispatch
     let mut layer = MoeLayer::new(parts.linear(Part::Router), router, expert, dispatcher);
     if let Some(bias) = parts.optional(Part::Balance) {
         layer.balancers.push(Box::new(LossFree::with_bias(bias.weight.reshape(&[spec.experts])?, 0.0)?));
+    }
+    if let Some(own) = &spec.strategies {
+        own.at_site(parts, spec.experts, |site| described::equip(site, &own.layer, &mut layer))?;
+        if let Some(state) = layer.router.state() {
+            parts.cx.write(state, &parts.cx.read::<f32>(&own.weight(parts, OwnParam::ROUTER_STATE)?.weight)?)?;
+        }
     }
     layer.shared.extend(spec.shared.map(|shared| dense(parts, Part::Shared, &shared.network)).transpose()?);
     Ok(layer)

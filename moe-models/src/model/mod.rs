@@ -2,6 +2,7 @@
 
 mod batch;
 mod cache;
+mod described;
 mod encoder;
 mod feed_forward;
 mod layer;

@@ -87,12 +87,12 @@ impl ModelSpec {
     }
 
     fn trained(&self) -> impl Iterator<Item = Param> {
-        self.params().filter(|param| !matches!(param.id.part, Part::Balance | Part::RouteTable))
+        self.params().filter(|param| !param.is_state())
     }
 
     fn matrices_used(&self, param: &Param) -> u64 {
-        let is_routed = matches!(param.id.part, Part::Experts(_));
+        let is_routed = matches!(param.id.part, Part::Experts(_)) || param.role == Role::Expert;
         let moe = param.id.layer.and_then(|layer| self.layer(layer).moe()).filter(|_| is_routed);
-        moe.map_or(param.count, |moe| moe.selection.k) as u64
+        moe.map_or(param.count, |moe| param.count / moe.experts * moe.selection.k) as u64
     }
 }

@@ -1,8 +1,10 @@
 //! The blocks that work on each token alone.
 
+use std::sync::Arc;
+
 use moe_core::op::{Activation, Gating, Selection};
 
-use super::Projection;
+use super::{Described, Projection};
 
 /// The second block of a layer.
 #[derive(Debug, Clone, PartialEq)]
@@ -62,13 +64,25 @@ pub struct MoeSpec {
     pub capacity: Option<usize>,
     /// An expert that every token uses.
     pub shared: Option<SharedSpec>,
+    /// What takes the place of the family's router, expert or dispatcher, and any balancers.
+    pub strategies: Option<Arc<Described>>,
 }
 
 impl MoeSpec {
     /// Plain top-k routing, without a shared expert.
     pub fn new(experts: usize, selection: Selection, expert: NetworkSpec) -> Self {
         let (choice, weighted) = (Choice::Best, Weighted::Output);
-        Self { experts, selection, choice, biased_logits: false, expert, weighted, capacity: None, shared: None }
+        Self {
+            experts,
+            selection,
+            choice,
+            biased_logits: false,
+            expert,
+            weighted,
+            capacity: None,
+            shared: None,
+            strategies: None,
+        }
     }
 }
 

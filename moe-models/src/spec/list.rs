@@ -163,7 +163,13 @@ impl List<'_> {
             Choice::Table => self.table(Part::RouteTable, [self.spec.vocabulary, moe.selection.k]),
             Choice::Best | Choice::SparseMixer { .. } => {}
         }
-        self.network(Part::Experts, Role::Expert, moe.experts, &moe.expert);
+        if moe.strategies.as_ref().is_none_or(|described| described.layer.expert.is_none()) {
+            self.network(Part::Experts, Role::Expert, moe.experts, &moe.expert);
+        }
+        for (index, own) in moe.strategies.iter().flat_map(|described| &described.parameters).enumerate() {
+            let [count, outputs, inputs] = own.dims.map(|dim| dim as usize);
+            self.maps(Part::Own(index as u8), own.role(), count, [outputs, inputs], false);
+        }
         if let Some(shared) = &moe.shared {
             self.network(Part::Shared, Role::Dense, 1, &shared.network);
             if shared.gated {

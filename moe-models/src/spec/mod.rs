@@ -7,6 +7,7 @@ mod mixer;
 mod param;
 mod position;
 mod rope;
+mod strategies;
 
 pub use feed_forward::*;
 pub use mixer::*;
@@ -17,6 +18,8 @@ use moe_core::{
 pub use param::*;
 pub use position::{Buckets, PositionSpec, Temperature};
 pub use rope::{RopeScaling, RopeSpec};
+pub(crate) use strategies::MARK;
+pub use strategies::{Described, OwnParam, Strategies};
 
 /// A transformer whose blocks normalise their input.
 #[derive(Debug, Clone, PartialEq)]
@@ -148,6 +151,11 @@ impl ModelSpec {
         let refuse = |problem: String| Error::setting("experts-per-token", problem);
         if self.layers.iter().chain(&self.encoder).all(|layer| layer.moe().is_none()) {
             return Err(refuse("this model is dense, so it has no experts to choose from".into()));
+        }
+        if self.strategies().is_some_and(|described| described.layer.router.is_some()) {
+            return Err(refuse(
+                "this model has a router of its own; edit that under `strategies` in config.json".into(),
+            ));
         }
         for layer in self.layers.iter_mut().chain(&mut self.encoder) {
             if let FeedForwardSpec::Moe(moe) = &mut layer.feed_forward {

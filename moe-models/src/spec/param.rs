@@ -216,6 +216,8 @@ pub enum Part {
     Shared(Projection),
     /// Of a dense layer.
     Dense(Projection),
+    /// Of a described strategy, by its place in [`Described::parameters`](super::Described::parameters).
+    Own(u8),
 }
 
 /// Which of a part's parameters is meant.
@@ -271,6 +273,14 @@ pub struct Param {
 }
 
 impl Param {
+    /// Whether it only chooses experts, so that no gradient reaches it.
+    pub fn is_state(&self) -> bool {
+        match self.id.part {
+            Part::Own(_) => self.role == Role::Vector,
+            part => matches!(part, Part::Balance | Part::RouteTable),
+        }
+    }
+
     /// The values in one of its matrices.
     pub fn matrix_len(&self) -> u64 {
         self.shape[0] as u64 * self.shape[1] as u64
@@ -337,6 +347,7 @@ impl fmt::Display for ParamId {
             Part::Experts(projection) => ("experts.", projection.name()),
             Part::Shared(projection) => ("shared.", projection.name()),
             Part::Dense(projection) => ("dense.", projection.name()),
+            Part::Own(index) => return write!(f, "strategies.{index}.{}", self.term),
         };
         write!(f, "{block}{name}.{}", self.term)
     }

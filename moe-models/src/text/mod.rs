@@ -14,6 +14,7 @@ use serde_json::{Map, Value};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 use tokenizers::{DecodeOptions, EncodeOptions};
+pub use vocabulary::printed_byte;
 
 use crate::{Error, Result, config::read_text, error::At};
 
@@ -66,7 +67,8 @@ impl Tokenizer {
         Ok(Self { specials: Arc::new(specials.map_err(failure)?), template: template.map(Arc::new), inner })
     }
 
-    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
+    /// The tokenizer and the chat template in a checkpoint folder, if it has a `tokenizer.json`.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join("tokenizer.json");
         let Some(json) = read_text(&path)? else { return Ok(None) };
         Self::new(&json, ChatTemplate::read(folder)?).at(&path).map(Some)
@@ -75,6 +77,16 @@ impl Tokenizer {
     /// The tokens of a whole text, with any that the tokenizer puts around it, such as a start token.
     pub fn encode(&self, text: &str, spellings: Spellings) -> Result<Vec<u32>> {
         self.encode_with(text, spellings, EncodeOptions::default())
+    }
+
+    /// The tokens of a piece of plain text, with nothing around them.
+    pub fn encode_piece(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, Spellings::Literal, EncodeOptions::no_specials())
+    }
+
+    /// One more than its largest token id.
+    pub fn vocabulary(&self) -> usize {
+        self.inner.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0)
     }
 
     /// The token that [`encode`](Self::encode) starts every text with, if there is one.

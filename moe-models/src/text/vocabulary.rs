@@ -45,7 +45,7 @@ impl Tokenizer {
 }
 
 /// The byte that a byte-level vocabulary prints as `c`. Bytes that are not printable count on from U+0100.
-fn printed_byte(c: char) -> Option<u8> {
+pub fn printed_byte(c: char) -> Option<u8> {
     let mut unprintable = (0..=u8::MAX).filter(|byte| !matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..));
     u8::try_from(c).ok().or_else(|| unprintable.nth(c as usize - 0x100))
 }
