@@ -133,7 +133,7 @@ impl Checkpoint {
     }
 
     /// Every file that its contents depend on.
-    pub(crate) fn files(&self) -> Result<Vec<PathBuf>> {
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
         if let Some(file) = &self.gguf {
             return Ok(file.paths().into());
         }

@@ -12,9 +12,10 @@ mod position;
 mod residual;
 mod routed;
 mod shape;
+mod stage;
 mod strategies;
 
-use std::cell::RefCell;
+use std::ops::Range;
 
 pub use batch::{Batch, LogitRows, Output, Placement, Routes, Traces};
 pub use cache::KvCache;
@@ -43,6 +44,8 @@ pub struct Model {
     embedding: Tensor,
     positions: PositionTables,
     encoder: Option<Encoder>,
+    /// The number of the first of `layers`. It is zero unless this is a later [stage](Self::load_stage).
+    first_layer: usize,
     layers: Vec<Layer>,
     head_link: Link,
     head: Linear,
@@ -51,7 +54,7 @@ pub struct Model {
 impl Model {
     /// Hands the backend of `cx` every parameter of `spec`, in the format that `source` has it in.
     pub fn load(cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> crate::Result<Self> {
-        Self::assemble(cx, spec, source, None)
+        Self::assemble(cx, spec, source, 0..spec.layers.len(), None)
     }
 
     /// [`load`](Self::load) without the routed experts: `dispatcher` makes what holds and runs those of each layer,
@@ -62,23 +65,25 @@ impl Model {
         source: &dyn WeightSource,
         dispatcher: impl FnMut(RoutedExperts) -> crate::Result<Box<dyn Dispatcher>>,
     ) -> crate::Result<Self> {
-        let dispatcher = RefCell::new(dispatcher);
-        Self::assemble(cx, spec, source, Some(&|experts| dispatcher.borrow_mut()(experts)))
+        Self::load_stage(cx, spec, source, 0..spec.layers.len(), dispatcher)
     }
 
     fn assemble(
         cx: &Cx,
         spec: &ModelSpec,
         source: &dyn WeightSource,
+        layers: Range<usize>,
         dispatchers: Option<Dispatchers>,
     ) -> crate::Result<Self> {
         let parts = Parts::load(cx, spec, source, &spec.outer_params())?;
-        let layers = (0..spec.layers.len()).map(|index| Layer::load_with(cx, spec, source, index, dispatchers));
+        let first_layer = layers.start;
+        let layers = layers.map(|index| Layer::load_with(cx, spec, source, index, dispatchers));
         Ok(Self {
             spec: spec.clone(),
             embedding: parts.tensor(Part::Embedding),
             positions: PositionTables::new(&parts)?,
             encoder: spec.has_encoder().then(|| Encoder::load(&parts, source, dispatchers)).transpose()?,
+            first_layer,
             layers: layers.collect::<crate::Result<_>>()?,
             head_link: Link::new(&parts, Block::Head)?,
             head: parts.linear(if spec.tied_head { Part::Embedding } else { Part::Head }),
@@ -97,7 +102,7 @@ impl Model {
 
     /// Its Mixture-of-Experts blocks, each with the number of its layer.
     pub fn moe_layers(&self) -> impl Iterator<Item = (usize, &MoeLayer)> {
-        self.layers.iter().enumerate().filter_map(|(index, layer)| match &layer.feed_forward {
+        (self.first_layer..).zip(&self.layers).filter_map(|(index, layer)| match &layer.feed_forward {
             FeedForward::Moe(moe) => Some((index, moe)),
             FeedForward::Dense(_) => None,
         })
@@ -105,7 +110,7 @@ impl Model {
 
     /// The same blocks, to replace their routers, balancers or dispatchers.
     pub fn moe_layers_mut(&mut self) -> impl Iterator<Item = (usize, &mut MoeLayer)> {
-        self.layers.iter_mut().enumerate().filter_map(|(index, layer)| match &mut layer.feed_forward {
+        (self.first_layer..).zip(&mut self.layers).filter_map(|(index, layer)| match &mut layer.feed_forward {
             FeedForward::Moe(moe) => Some((index, moe)),
             FeedForward::Dense(_) => None,
         })
@@ -125,12 +130,26 @@ impl Model {
         cache: &KvCache,
         traces: Traces,
     ) -> Result<(Option<Tensor>, Routes)> {
+        if self.layers.len() < self.spec.layers.len() {
+            return Err(Error::operands("forward", "this is one stage of a model; use `forward_stage`"));
+        }
+        self.through_layers(cx, self.embed(cx, &batch.ids, &batch.sequences.positions)?, batch, cache, traces)
+    }
+
+    /// Returns the head's input, or the stream if a stage follows.
+    fn through_layers(
+        &self,
+        cx: &Cx,
+        mut stream: Stream,
+        batch: &Batch,
+        cache: &KvCache,
+        traces: Traces,
+    ) -> Result<(Option<Tensor>, Routes)> {
         let pass = Pass { batch, positions: &self.positions.at(cx, &batch.sequences.positions)? };
-        let mut stream = self.embed(cx, &batch.ids, &batch.sequences.positions)?;
         let mut routes = Vec::new();
         // Rows that need no logits matter only to the cache, so they can stop at the last layer's attention.
         let are_rows_apart = self.encoder.is_none() && self.moe_layers().all(|(_, moe)| moe.scope() == Scope::Token);
-        let can_stop_early = traces == Traces::Off && are_rows_apart;
+        let can_stop_early = traces == Traces::Off && are_rows_apart && self.is_last_stage();
         let mut wanted = &batch.logits;
         for (index, Layer { attention, cross, feed_forward_link, feed_forward }) in self.layers.iter().enumerate() {
             let (mut ids, mut starts) = (&batch.ids, Some(&batch.sequences.starts));
@@ -158,7 +177,10 @@ impl Model {
             (tokens.ids, tokens.starts) = (Some(ids), starts);
             let (output, trace) = feed_forward.forward(cx, tokens)?;
             stream.write(cx, feed_forward_link, output)?;
-            routes.extend(trace.filter(|_| traces == Traces::On).map(|trace| (index, trace)));
+            routes.extend(trace.filter(|_| traces == Traces::On).map(|trace| (self.first_layer + index, trace)));
+        }
+        if !self.is_last_stage() {
+            return Ok((Some(stream.settle(cx)?), routes));
         }
         let x = match wanted {
             LogitRows::None => return Ok((None, routes)),

@@ -114,9 +114,19 @@ pub(super) struct Stream {
 
 impl Stream {
     pub fn new(cx: &Cx, spec: &ModelSpec, embeddings: Tensor) -> Result<Self> {
-        let count = if let ResidualSpec::Streams(streams) = spec.residual { streams.count } else { 1 };
-        let residual = repeat_rows(cx, &embeddings, count)?.reshape(&[embeddings.rows(), count * spec.width])?;
-        Ok(Self { residual, branch: None, branch_scale: spec.branch_scale, logits: None })
+        let copies = repeat_rows(cx, &embeddings, spec.stream_width() / spec.width)?;
+        Ok(Self::resume(spec, copies.reshape(&[embeddings.rows(), spec.stream_width()])?))
+    }
+
+    /// Goes on from what [`settle`](Self::settle) gave.
+    pub fn resume(spec: &ModelSpec, residual: Tensor) -> Self {
+        Self { residual, branch: None, branch_scale: spec.branch_scale, logits: None }
+    }
+
+    /// All that it holds between two layers, as one tensor.
+    pub fn settle(self, cx: &Cx) -> Result<Tensor> {
+        let Some(branch) = &self.branch else { return Ok(self.residual) };
+        cx.add(&self.residual, &cx.scale(branch, self.branch_scale)?)
     }
 
     /// The input of the block behind `link`.

@@ -134,6 +134,11 @@ impl ModelSpec {
         self.layers.get(index).unwrap_or_else(|| &self.encoder[index - self.layers.len()])
     }
 
+    /// The values that one token has in all its residual streams.
+    pub fn stream_width(&self) -> usize {
+        self.width * if let ResidualSpec::Streams(streams) = self.residual { streams.count } else { 1 }
+    }
+
     /// Whether it needs a source text besides the tokens that it continues.
     pub fn has_encoder(&self) -> bool {
         !self.encoder.is_empty()
