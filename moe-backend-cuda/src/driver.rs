@@ -1,4 +1,4 @@
-//! The calls into the CUDA driver, and the only unsafe code on the host.
+//! The calls into the CUDA driver, and with those into NCCL the only unsafe code on the host.
 
 #![allow(unsafe_code)]
 
@@ -42,7 +42,7 @@ impl Limits {
 
 /// A handle that the driver lets any thread use.
 #[derive(Clone, Copy)]
-struct Handle<T>(T);
+pub struct Handle<T>(pub T);
 
 // SAFETY: driver objects belong to a context, not to a thread, and `Gpu::bind` makes it current before each call.
 unsafe impl<T> Send for Handle<T> {}
@@ -66,7 +66,7 @@ struct Code {
     functions: HashMap<Kernel, Handle<sys::CUfunction>>,
 }
 
-fn failed(doing: &str) -> impl Fn(DriverError) -> Error {
+pub fn failed(doing: &str) -> impl Fn(DriverError) -> Error {
     move |error| {
         let reason = error.error_string().map_or("no reason given".into(), |reason| reason.to_string_lossy());
         Error::Device(format!("CUDA failed to {doing}: {reason} ({:?})", error.0))
@@ -153,7 +153,16 @@ impl Gpu {
         Ok(Arc::new(gpu))
     }
 
-    fn bind(&self) -> Result<()> {
+    pub fn stream(&self) -> sys::CUstream {
+        self.stream.0
+    }
+
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let uuid = result::device::get_uuid(self.device).map_err(failed("describe the device"))?;
+        Ok(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe { result::ctx::set_current(self.context.0) }.map_err(failed("use the device"))
     }

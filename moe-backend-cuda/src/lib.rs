@@ -12,6 +12,7 @@
 mod driver;
 mod kernel;
 mod launches;
+mod nccl;
 mod params;
 mod weight;
 
@@ -20,6 +21,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use moe_core::{Backend, Buffer, CheckedOp, Device, Error, HostMatrix, Op, Replay, Result, Tensor};
 
 pub use crate::driver::Adapter;
+pub use crate::nccl::Nccl;
 use crate::{
     driver::{Gpu, Graph, Memory},
     kernel::Launch,

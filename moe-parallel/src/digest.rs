@@ -1,0 +1,41 @@
+//! Telling checkpoints apart without reading them, since no rank is to read all of one.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    path::Path,
+};
+
+use moe_models::{Checkpoint, Error, Result};
+
+/// Spread evenly over the files. A change to 1% of the bytes is missed about once in a billion.
+const SAMPLES: u64 = 2048;
+const SAMPLE_BYTES: u64 = 1024;
+
+/// A short hash of the sizes of a checkpoint's weight files and of 2 MiB of samples from all over them.
+pub fn weights_digest(checkpoint: &Checkpoint) -> Result<String> {
+    let is_text = |path: &Path| path.extension().is_some_and(|end| end == "json" || end == "jinja");
+    let (files, mut hash) =
+        (Vec::from_iter(checkpoint.files()?.into_iter().filter(|path| !is_text(path))), blake3::Hasher::new());
+    for path in &files {
+        sample(path, SAMPLES.div_ceil(files.len() as u64), &mut hash)
+            .map_err(|error| Error::File { path: path.clone(), problem: error.to_string() })?;
+    }
+    Ok(short(hash.finalize()))
+}
+
+fn sample(path: &Path, count: u64, hash: &mut blake3::Hasher) -> io::Result<()> {
+    let mut file = File::open(path)?;
+    let len = file.metadata()?.len();
+    hash.update(&len.to_le_bytes());
+    for start in (0..len).step_by((len / count).max(SAMPLE_BYTES) as usize) {
+        file.seek(SeekFrom::Start(start))?;
+        io::copy(&mut (&file).take(SAMPLE_BYTES), hash)?;
+    }
+    Ok(())
+}
+
+/// Enough of a hash to compare, and short enough to show.
+pub(crate) fn short(hash: blake3::Hash) -> String {
+    hash.to_hex()[..12].into()
+}

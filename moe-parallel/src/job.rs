@@ -1,0 +1,167 @@
+//! A rank's place in a job, and loading its part of a model.
+
+use std::{collections::HashMap, ops::Range, sync::Arc};
+
+use moe_core::{
+    Bank, Cx, Error, Expert, Fabric, HostMatrix,
+    expert::{Glu, Mlp},
+};
+use moe_models::{
+    Model, ModelSpec, Param, Result, WeightSource,
+    model::RoutedExperts,
+    spec::{Hidden, Part, Projection, Term},
+};
+
+use crate::{AllToAll, Mesh, Placement, Ranks, Team, digest::short, mesh::share, slice};
+
+/// All that a rank knows of its job.
+#[derive(Clone)]
+pub struct Job {
+    /// All its ranks.
+    pub ranks: Ranks,
+    /// Joins their devices.
+    pub fabric: Arc<dyn Fabric>,
+    /// How they divide the model.
+    pub mesh: Mesh,
+    /// Which experts each shard holds.
+    pub placement: Placement,
+}
+
+impl Mesh {
+    /// The layers of one stage.
+    pub fn layers(self, spec: &ModelSpec, stage: usize) -> Range<usize> {
+        share(spec.layers.len(), self.stages, stage)
+    }
+
+    /// Checks that a model can be divided so.
+    pub fn check(self, spec: &ModelSpec) -> moe_core::Result<()> {
+        let problem = if self.stages > spec.layers.len() {
+            format!("{} stages need as many layers, but the model has {}", self.stages, spec.layers.len())
+        } else if self.stages > 1 && spec.has_encoder() {
+            "a model with an encoder cannot be cut into stages".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::setting("mesh", problem))
+    }
+}
+
+impl Job {
+    /// The ranks of one stage.
+    pub(crate) fn ranks_of(&self, stage: usize) -> Range<usize> {
+        stage * self.mesh.team()..(stage + 1) * self.mesh.team()
+    }
+
+    /// This rank's stage, shard and slice.
+    pub fn place(&self) -> [usize; 3] {
+        self.mesh.place(self.ranks.me())
+    }
+
+    /// The ranks of this one's stage.
+    pub fn team(&self) -> Team {
+        Team { ranks: self.ranks.only(self.ranks_of(self.place()[0])), fabric: self.fabric.clone() }
+    }
+
+    /// Loads this rank's layers with only its own experts. Every rank of the job must call it.
+    pub fn load(&self, cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> Result<Model> {
+        let digest = |text: String| short(blake3::hash(text.as_bytes()));
+        self.ranks.agree(&[
+            ("version", env!("CARGO_PKG_VERSION").into()),
+            ("the mesh", self.mesh.to_string()),
+            ("a config with the digest", digest(format!("{spec:?}"))),
+            ("a placement with the digest", digest(self.placement.to_json())),
+        ])?;
+        if self.mesh.ranks() != self.ranks.size() {
+            return Err(
+                Error::setting("mesh", format!("{} does not have {} ranks", self.mesh, self.ranks.size())).into()
+            );
+        }
+        self.mesh.check(spec)?;
+        self.placement.check(spec, self.mesh.experts)?;
+
+        let ([stage, shard, _], mut dispatchers) = (self.place(), HashMap::new());
+        let layers = self.mesh.layers(spec, stage);
+        let mut model = Model::load_stage(cx, spec, source, layers, |routed| {
+            let deal = self.placement.deal(routed.layer, routed.slots, self.mesh.experts);
+            let bank = match &deal.0[shard][..] {
+                [] => None,
+                held if self.mesh.tensor == 1 => Some(routed.bank(cx, source, held)?),
+                held => Some(self.slice_of(cx, spec, source, &routed, held)?),
+            };
+            let dispatcher = AllToAll::new(self.team(), routed.slots, &deal, bank)?;
+            dispatchers.insert(routed.layer, dispatcher.clone());
+            Ok(Box::new(dispatcher))
+        })?;
+        for (layer, moe) in model.moe_layers_mut() {
+            let is_bare = spec.layer(layer).moe().is_some_and(|moe| moe.capacity.is_none());
+            if let Some(dispatcher) = dispatchers.remove(&layer).filter(|_| is_bare && !moe.shared.is_empty()) {
+                moe.dispatcher = Box::new(dispatcher.with_shared(std::mem::take(&mut moe.shared)));
+            }
+        }
+        Ok(model)
+    }
+
+    /// A bank of this rank's hidden units of the experts `held`.
+    fn slice_of(
+        &self,
+        cx: &Cx,
+        spec: &ModelSpec,
+        source: &dyn WeightSource,
+        routed: &RoutedExperts,
+        held: &[usize],
+    ) -> Result<Bank> {
+        let network = spec.layer(routed.layer).moe().expect("routed experts are of a mixture").expert;
+        let whole =
+            routed.params.iter().map(|param| Ok((*param, source.checked(param)?))).collect::<Result<Vec<_>>>()?;
+        let blocks: Vec<_> =
+            whole.iter().filter_map(|(param, all)| Some(slice::block(all[0].format())[hidden_axis(param)?])).collect();
+        let unit =
+            (1..network.inner).find(|unit| blocks.iter().all(|block| unit % block == 0)).unwrap_or(network.inner);
+        let (units, [_, _, index]) = (network.inner.div_ceil(unit), self.place());
+        if units < self.mesh.tensor {
+            let problem =
+                format!("experts of width {} in this format can be cut into at most {units} slices", network.inner);
+            return Err(Error::setting("mesh", problem).into());
+        }
+        let mine = share(units, self.mesh.tensor, index);
+        let mine = mine.start * unit..network.inner.min(mine.end * unit);
+
+        let (mut narrow, mut sliced) = (routed.clone(), Sliced(HashMap::new()));
+        narrow.params.clear();
+        for (mut param, all) in whole {
+            let mut ranges = param.shape.map(|len| 0..len);
+            match hidden_axis(&param) {
+                Some(axis) => ranges[axis] = mine.clone(),
+                // The slices' outputs are added, so only the first has their bias.
+                None if index > 0 => continue,
+                None => {}
+            }
+            let cut = |&expert: &usize| slice::cut(&all[expert], ranges[0].clone(), ranges[1].clone());
+            sliced.0.insert(param.id, held.iter().map(cut).collect::<moe_core::Result<_>>()?);
+            param.shape = ranges.map(|range| range.len());
+            narrow.params.push(param);
+        }
+        narrow.expert = match network.hidden {
+            Hidden::Gated(gating) => Arc::new(Glu { inner: mine.len(), gating }) as Arc<dyn Expert>,
+            Hidden::Plain(activation) => Arc::new(Mlp { inner: mine.len(), activation }),
+        };
+        narrow.bank_from(cx, &sliced, held.len())
+    }
+}
+
+/// The axis of an expert's parameter that counts its hidden units.
+fn hidden_axis(param: &Param) -> Option<usize> {
+    match (param.id.part == Part::Experts(Projection::Down), param.id.term) {
+        (false, Term::Weight) => Some(0),
+        (false, Term::Bias) | (true, Term::Weight) => Some(1),
+        (true, Term::Bias) => None,
+    }
+}
+
+struct Sliced(HashMap<moe_models::spec::ParamId, Vec<HostMatrix>>);
+
+impl WeightSource for Sliced {
+    fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
+        Ok(self.0.get(&param.id).cloned().unwrap_or_default())
+    }
+}

@@ -1,0 +1,54 @@
+//! One model on several processes: its experts dealt to ranks, their hidden units cut into slices, and its layers into
+//! stages.
+//!
+//! [`Mpi`] joins the job that a launcher started. A [`Job`] loads this rank's part of a model, with an [`AllToAll`] as
+//! each layer's dispatcher. For inference, a [`Worker`] then gives rank 0 an ordinary [`Runner`](moe_engine::Runner).
+//!
+//! ```no_run
+//! use std::{sync::Arc, time::Duration};
+//! use moe_engine::{Settings, score};
+//! use moe_models::{Checkpoint, Progress};
+//! use moe_parallel::{Axes, Job, Mpi, Placement, Ranks, Staged, Worker};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let (mpi, device) = (Mpi::join(Duration::from_secs(10))?, moe_backend_cpu::Cpu::device(4)?);
+//! let (ranks, fabric) = (Ranks::new(mpi.clone()), Arc::new(Staged::new(device.clone(), mpi.clone())));
+//! let job = Job { mesh: Axes::default().over(ranks.size())?, ranks, fabric, placement: Placement::default() };
+//! let model = Checkpoint::open("ibm-granite/granite-3.1-1b-a400m-instruct", &Progress::default())?;
+//! let worker = Worker::load(job, device, &model.spec, &*model.weights, Settings::default())?;
+//! if let Some(mut runner) = worker.start()? {
+//!     println!("{:?}", score::logprobs(&mut runner, &[5, 9, 2])?);
+//! }
+//! mpi.leave()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Without any ranks, a [`Survey`] of a routing trace gives a [`Placement`], and a [`Forecast`] predicts its steps.
+
+mod digest;
+mod dispatcher;
+mod forecast;
+mod job;
+mod mesh;
+mod mpi;
+mod network;
+mod pass;
+mod placement;
+mod ranks;
+mod slice;
+mod staged;
+mod survey;
+
+pub use digest::weights_digest;
+pub use dispatcher::{AllToAll, Team};
+pub use forecast::{Cluster, Forecast, Holding, StepCost};
+pub use job::Job;
+pub use mesh::{Axes, Mesh, share};
+pub use mpi::Mpi;
+pub use network::{Completion, Messages, Network};
+pub use pass::Worker;
+pub use placement::{Deal, Placement, Room};
+pub use ranks::Ranks;
+pub use staged::Staged;
+pub use survey::Survey;

@@ -1,0 +1,158 @@
+//! Which shard holds which experts.
+
+mod pack;
+
+use std::{collections::BTreeMap, ops::Range};
+
+use moe_core::{Error, NONE, Result};
+use moe_models::ModelSpec;
+pub use pack::Room;
+use serde::{Deserialize, Serialize};
+
+use crate::{mesh::share, ranks::end_to_end};
+
+/// Changes whenever the fields of the file or their meaning do.
+const VERSION: u32 = 1;
+
+/// One layer's experts: for each shard, those that it holds. An expert on several shards has *replicas*.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deal(pub Vec<Vec<usize>>);
+
+impl Deal {
+    /// Runs of consecutive experts, whose lengths differ by at most one.
+    pub fn even(experts: usize, shards: usize) -> Self {
+        Self((0..shards).map(|shard| share(experts, shards, shard).collect()).collect())
+    }
+
+    /// Each shard's load, given each expert's. Replicas share their expert's load equally.
+    pub fn loads(&self, loads: &[f64]) -> Vec<f64> {
+        let mut replicas = vec![0.0; loads.len()];
+        self.0.iter().flatten().for_each(|&expert| replicas[expert] += 1.0);
+        self.0.iter().map(|held| held.iter().map(|&expert| loads[expert] / replicas[expert]).sum()).collect()
+    }
+
+    /// The busiest shard's load over the mean. It is 1 if they are even.
+    pub fn imbalance(&self, loads: &[f64]) -> f64 {
+        let (loads, total) = (self.loads(loads), loads.iter().sum::<f64>());
+        if total > 0.0 { loads.iter().copied().fold(0.0, f64::max) * loads.len() as f64 / total } else { 1.0 }
+    }
+
+    fn check(&self, experts: usize, shards: usize) -> Result<(), String> {
+        if self.0.len() != shards {
+            return Err(format!("is planned for {} shards of experts, but the job has {shards}", self.0.len()));
+        }
+        let mut is_held = vec![false; experts];
+        for &expert in self.0.iter().flatten() {
+            *is_held.get_mut(expert).ok_or(format!("names expert {expert}, but the model has {experts}"))? = true;
+        }
+        is_held.iter().position(|is_held| !is_held).map_or(Ok(()), |expert| Err(format!("leaves out expert {expert}")))
+    }
+}
+
+/// The deals of a model's layers. One that is not listed is dealt [evenly](Deal::even).
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub struct Placement(pub BTreeMap<usize, Deal>);
+
+#[derive(Serialize, Deserialize)]
+struct File<Layers> {
+    moe_placement: u32,
+    layers: Layers,
+}
+
+impl Placement {
+    /// Reads what [`to_json`](Self::to_json) wrote.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let foreign = |error| refusal(format!("it is not a file that `moe-cli plan` writes: {error}"));
+        let File { moe_placement, layers } = serde_json::from_str::<File<serde_json::Value>>(text).map_err(foreign)?;
+        if moe_placement != VERSION {
+            return Err(refusal(format!("it has version {moe_placement}, and this program reads {VERSION}")));
+        }
+        serde_json::from_value(layers).map(Self).map_err(foreign)
+    }
+
+    /// The file's text.
+    pub fn to_json(&self) -> String {
+        format!("{}\n", serde_json::json!(File { moe_placement: VERSION, layers: &self.0 }))
+    }
+
+    /// The deal of one layer.
+    pub fn deal(&self, layer: usize, experts: usize, shards: usize) -> Deal {
+        self.0.get(&layer).cloned().unwrap_or_else(|| Deal::even(experts, shards))
+    }
+
+    /// Checks that it was planned for a model like `spec` on `shards` shards.
+    pub fn check(&self, spec: &ModelSpec, shards: usize) -> Result<()> {
+        self.0.iter().try_for_each(|(&layer, deal)| {
+            let moe = spec.layers.get(layer).and_then(|layer| layer.moe());
+            let checked = moe.map_or(Err("has no experts in this model".into()), |moe| deal.check(moe.experts, shards));
+            checked.map_err(|problem| refusal(format!("layer {layer} {problem}; plan it again")))
+        })
+    }
+}
+
+fn refusal(problem: String) -> Error {
+    Error::setting("placement", problem)
+}
+
+/// A deal, arranged for finding where an edge goes. *Slots* number the held experts through all shards in turn.
+#[derive(Debug)]
+pub(crate) struct Homes {
+    by_expert: Vec<Vec<u32>>,
+    shard_of_slot: Vec<usize>,
+    slots_of_shard: Vec<Range<usize>>,
+}
+
+impl Homes {
+    pub fn new(deal: &Deal, experts: usize) -> Result<Self> {
+        deal.check(experts, deal.0.len()).map_err(|problem| refusal(format!("it {problem}")))?;
+        let (mut by_expert, mut shard_of_slot) = (vec![Vec::new(); experts], Vec::new());
+        for (shard, held) in deal.0.iter().enumerate() {
+            for &expert in held {
+                by_expert[expert].push(shard_of_slot.len() as u32);
+                shard_of_slot.push(shard);
+            }
+        }
+        Ok(Self { by_expert, shard_of_slot, slots_of_shard: end_to_end(deal.0.iter().map(Vec::len)).collect() })
+    }
+
+    pub fn experts(&self) -> usize {
+        self.by_expert.len()
+    }
+
+    pub fn shards(&self) -> usize {
+        self.slots_of_shard.len()
+    }
+
+    pub fn has_replicas(&self) -> bool {
+        self.shard_of_slot.len() > self.experts()
+    }
+
+    /// Where an edge goes, or [`NONE`]. If its expert has replicas, any bits that vary from token to token choose one.
+    pub fn slot(&self, expert: u32, bits: impl FnOnce() -> u32) -> u32 {
+        match self.by_expert.get(expert as usize).map(Vec::as_slice) {
+            None => NONE,
+            Some(&[only]) => only,
+            Some(slots) => {
+                let mixed = u64::from(bits().wrapping_mul(0x9e37_79b9));
+                slots[((mixed * slots.len() as u64) >> u32::BITS) as usize]
+            }
+        }
+    }
+
+    pub fn slots_of(&self, shard: usize) -> Range<usize> {
+        self.slots_of_shard[shard].clone()
+    }
+
+    /// For each shard, the tokens that need it. `slots` has `k` for each token.
+    pub fn visitors(&self, slots: &[u32], k: usize) -> Vec<Vec<u32>> {
+        let mut visitors = vec![Vec::new(); self.shards()];
+        for (token, slots) in (0..).zip(slots.chunks(k)) {
+            for &shard in slots.iter().filter_map(|&slot| self.shard_of_slot.get(slot as usize)) {
+                if visitors[shard].last() != Some(&token) {
+                    visitors[shard].push(token);
+                }
+            }
+        }
+        visitors
+    }
+}

@@ -1,0 +1,154 @@
+//! Collectives on host memory.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use bytemuck::Pod;
+use moe_core::{Error, Result};
+
+use crate::{Messages, Network, mesh::share};
+
+/// Consecutive ranks that make the same calls in the same order. Their *members* are numbered from 0.
+#[derive(Clone)]
+pub struct Ranks {
+    network: Arc<dyn Network>,
+    ranks: Range<usize>,
+}
+
+impl Ranks {
+    /// All ranks of a job.
+    pub fn new(network: Arc<dyn Network>) -> Self {
+        Self { ranks: 0..network.size(), network }
+    }
+
+    /// Those among them that have these numbers in the job. This process must be one.
+    pub(crate) fn only(&self, ranks: Range<usize>) -> Self {
+        assert!(ranks.contains(&self.network.rank()) && ranks.end <= self.network.size(), "a team has this rank");
+        Self { network: self.network.clone(), ranks }
+    }
+
+    /// The whole job.
+    pub fn network(&self) -> &Arc<dyn Network> {
+        &self.network
+    }
+
+    /// How many they are.
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// Which of them this process is.
+    pub fn me(&self) -> usize {
+        self.network.rank() - self.ranks.start
+    }
+
+    /// A member's rank in the job.
+    pub fn rank_of(&self, member: usize) -> usize {
+        self.ranks.start + member
+    }
+
+    /// Which of the job's ranks on this machine this one is, and how many those are.
+    pub fn on_this_host(&self) -> [usize; 2] {
+        let (network, me) = (&self.network, self.network.rank());
+        let neighbours = |below| (0..below).filter(|&rank| network.host(rank) == network.host(me)).count();
+        [neighbours(me), neighbours(network.size())]
+    }
+
+    /// Sends each member `words[part(member)]`. Returns what they sent here, end to end; `lens` are their lengths.
+    fn all_to_all(&self, words: Vec<u32>, part: impl Fn(usize) -> Range<usize>, lens: &[usize]) -> Result<Vec<u32>> {
+        let out = Messages { words, places: (0..self.size()).map(|to| (self.rank_of(to), part(to))).collect() };
+        let places = self.ranks.clone().zip(end_to_end(lens.iter().copied())).collect();
+        let [_, received] = self.network.start(out, Messages { words: vec![0; lens.iter().sum()], places })?()?;
+        Ok(received)
+    }
+
+    /// All members' words, end to end. `lens` are how many each has.
+    pub fn concatenate(&self, words: Vec<u32>, lens: &[usize]) -> Result<Vec<u32>> {
+        let len = words.len();
+        self.all_to_all(words, |_| 0..len, lens)
+    }
+
+    /// Each member's `count`.
+    pub fn counts(&self, count: usize) -> Result<Vec<usize>> {
+        let count = u32::try_from(count).map_err(|_| Error::operands("exchange", "a count must fit 32 bits"))?;
+        Ok(self.concatenate(vec![count], &vec![1; self.size()])?.into_iter().map(|count| count as usize).collect())
+    }
+
+    /// Each member's `bytes`.
+    pub fn gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let lens = self.counts(bytes.len())?;
+        let word_lens: Vec<_> = lens.iter().map(|len| len.div_ceil(4)).collect();
+        let words = self.concatenate(bytemuck::pod_collect_to_vec(bytes), &word_lens)?;
+        let bytes = |(place, len): (Range<usize>, usize)| bytemuck::cast_slice(&words[place])[..len].to_vec();
+        Ok(end_to_end(word_lens).zip(lens).map(bytes).collect())
+    }
+
+    /// The first member's `words`. What the others pass is ignored.
+    pub fn broadcast(&self, words: Vec<u32>) -> Result<Vec<u32>> {
+        let from_first = |words: Vec<u32>, len| {
+            let lens: Vec<_> = (0..self.size()).map(|member| if member == 0 { len } else { 0 }).collect();
+            self.concatenate(if self.me() == 0 { words } else { Vec::new() }, &lens)
+        };
+        let len = from_first(vec![words.len() as u32], 1)?[0];
+        from_first(words, len as usize)
+    }
+
+    /// Replaces `values` by their sums over the members, added in their order, so that all get the same bits.
+    ///
+    /// Each member adds up one part and sends it to all, so each value crosses twice whatever the number of members.
+    pub fn sum<T: Pod + std::ops::AddAssign>(&self, values: &mut [T]) -> Result<()> {
+        const { assert!(size_of::<T>() > 0 && size_of::<T>().is_multiple_of(4)) };
+        let (len, words) = (values.len(), size_of::<T>() / 4);
+        let part = |member| {
+            let part = share(len, self.size(), member);
+            part.start * words..part.end * words
+        };
+        let mine = part(self.me()).len();
+        let terms = self.all_to_all(bytemuck::pod_collect_to_vec(values), part, &vec![mine; self.size()])?;
+        let mut sums: Vec<T> = bytemuck::pod_collect_to_vec(&terms[..mine]);
+        for terms in terms[mine..].chunks(mine.max(1)) {
+            let terms = bytemuck::cast_slice::<_, u8>(terms).chunks_exact(size_of::<T>());
+            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += bytemuck::pod_read_unaligned(term));
+        }
+        let lens: Vec<_> = (0..self.size()).map(|member| part(member).len()).collect();
+        let all = self.concatenate(bytemuck::pod_collect_to_vec(&sums), &lens)?;
+        bytemuck::cast_slice_mut(values).copy_from_slice(bytemuck::cast_slice::<_, u8>(&all));
+        Ok(())
+    }
+
+    /// Checks that all members state the same `facts`, each a name and a value. If not, all get the same error.
+    pub fn agree(&self, facts: &[(&str, String)]) -> Result<()> {
+        let lines: Vec<_> = facts.iter().map(|(name, value)| format!("{name} {value}")).collect();
+        let stated = self.gather(lines.join("\n").as_bytes())?;
+        // The most common statement counts as the right one, so that the odd rank is named even if it is the first.
+        let votes = |member: &usize| stated.iter().filter(|other| **other == stated[*member]).count();
+        let usual = (0..stated.len()).rev().max_by_key(votes).expect("there is a member");
+        let Some(odd) = stated.iter().position(|other| *other != stated[usual]) else { return Ok(()) };
+        let [theirs, ours] = [odd, usual].map(|member| String::from_utf8_lossy(&stated[member]));
+        let (theirs, ours) = theirs.lines().zip(ours.lines()).find(|(a, b)| a != b).unwrap_or((&theirs, &ours));
+        let (odd, usual) = (self.rank_of(odd), self.rank_of(usual));
+        Err(Error::Device(format!(
+            "rank {odd} on {} has {theirs}, but rank {usual} has {ours}; give every rank the same files and options",
+            self.network.host(odd)
+        )))
+    }
+
+    /// Ends the job because of what happened on this rank, when the others may be waiting for it.
+    pub fn fail(&self, problem: impl fmt::Display, status: u8) -> ! {
+        let rank = self.network.rank();
+        self.network.abort(&format_args!("rank {rank} on {}: {problem}", self.network.host(rank)), status)
+    }
+}
+
+impl fmt::Debug for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {:?}", self.network.rank(), self.ranks)
+    }
+}
+
+/// Ranges of these lengths that follow each other from zero.
+pub(crate) fn end_to_end(lens: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Range<usize>> {
+    lens.into_iter().scan(0, |end, len| {
+        *end += len;
+        Some(*end - len..*end)
+    })
+}

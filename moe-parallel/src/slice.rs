@@ -1,0 +1,69 @@
+//! Cutting an encoded matrix without decoding it, so that slices hold exactly the values of the whole.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use moe_core::{
+    Format, HostMatrix, Result,
+    format::{MXFP4_GROUP, tiled},
+};
+
+/// The rows and the columns that share a scale or a tile. A cut must fall between such blocks.
+pub fn block(format: Format) -> [usize; 2] {
+    match format {
+        Format::F32 | Format::F16 | Format::Bf16 => [1, 1],
+        Format::Tiled(_) => [tiled::ROWS, tiled::GROUP],
+        Format::Fp8 { block_rows, block_cols } => [block_rows, block_cols],
+        Format::Mxfp4 => [1, MXFP4_GROUP],
+        Format::Gguf(kind) => [1, kind.layout().block],
+    }
+}
+
+/// Some rows and columns, each of which starts at a [`block`] and ends at one or at the edge. Whole rows are not copied.
+pub fn cut(matrix: &HostMatrix, rows: Range<usize>, cols: Range<usize>) -> Result<HostMatrix> {
+    let format = matrix.format();
+    // Both codes and scales are stored in bands of rows, and within a band in order of column.
+    let pick = |bytes: &Bytes, band: usize, side: fn((usize, usize)) -> usize| {
+        let before = |col| format.byte_lens(band, col).map_or(0, side);
+        let (stride, bands) = (before(matrix.cols()), rows.start / band..rows.end.div_ceil(band));
+        if cols.len() == matrix.cols() {
+            return bytes.slice(bands.start * stride..bands.end * stride);
+        }
+        let parts = bands.map(|band| &bytes[band * stride..][before(cols.start)..before(cols.end)]);
+        parts.collect::<Vec<_>>().concat().into()
+    };
+    let code_band = if matches!(format, Format::Tiled(_)) { tiled::ROWS } else { 1 };
+    let codes = pick(matrix.codes(), code_band, |(codes, _)| codes);
+    HostMatrix::new(
+        format,
+        [rows.len(), cols.len()],
+        codes,
+        pick(matrix.scales(), block(format)[0], |(_, scales)| scales),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use moe_core::format::{Bits, gguf::Kind};
+    use ndarray::s;
+
+    use super::*;
+
+    #[test]
+    fn a_cut_keeps_its_values_in_every_kind_of_format() {
+        let fp8 = Format::Fp8 { block_rows: 8, block_cols: 48 };
+        let tiled = [Bits::Four, Bits::Six, Bits::Eight].map(Format::Tiled);
+        for format in [Format::F32, Format::Bf16, fp8, Format::Mxfp4, Format::Gguf(Kind::Q8_0)].into_iter().chain(tiled)
+        {
+            // Neither side is a whole number of tiles or of FP8 blocks.
+            let (rows, cols, [down, across]) = (37, 160, block(format));
+            let (codes, scales) = format.byte_lens(rows, cols).unwrap();
+            let [codes, scales] = [codes, scales].map(|len| (0..len).map(|index| (index * 37 % 61) as u8).collect());
+            let matrix = HostMatrix::new(format, [rows, cols], codes, scales).unwrap();
+            for (rows, cols) in [(down..2 * down, 0..cols), (down..rows, across..2 * across), (0..rows, across..cols)] {
+                let part = cut(&matrix, rows.clone(), cols.clone()).unwrap();
+                assert_eq!(part.decode(), matrix.decode().slice(s![rows, cols]), "{format}");
+            }
+        }
+    }
+}

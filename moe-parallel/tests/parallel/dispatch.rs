@@ -1,0 +1,165 @@
+//! One layer whose experts multiply by a number, so that the right answers are known exactly.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use moe_core::{
+    Arrival, Bank, Cx, Dense, Device, Expert, Fabric, MoeLayer, NONE, ParamSpec, Parcel, Result, RouteInput, Router,
+    Routing, Scope, Seed, Tensor, Tokens, op::Groups,
+};
+use moe_parallel::{AllToAll, Deal, Ranks, Staged, Team};
+
+use crate::on_ranks;
+
+/// `w * x`, on rows of one value.
+#[derive(Debug)]
+pub struct Times;
+
+impl Expert for Times {
+    fn params(&self, _: usize) -> Vec<ParamSpec> {
+        vec![ParamSpec::new("w", 1, 1)]
+    }
+
+    fn forward(&self, cx: &Cx, bank: &Bank, rows: &Tensor, groups: &Groups, _: Option<Seed>) -> Result<Tensor> {
+        cx.grouped_linear(rows, bank.get("w")?, groups)
+    }
+}
+
+pub fn bank(cx: &Cx, factors: &[f32]) -> Option<Bank> {
+    let weight = |_: &ParamSpec| cx.tensor(&[factors.len(), 1, 1], factors).map(Into::into);
+    (!factors.is_empty()).then(|| Bank::new(&Times, 1, factors.len(), weight).unwrap())
+}
+
+/// Gives every token the same edges.
+#[derive(Debug)]
+pub struct Always(pub Vec<(u32, f32)>);
+
+impl Router for Always {
+    fn scope(&self) -> Scope {
+        Scope::Token
+    }
+
+    fn route(&self, cx: &Cx, input: &RouteInput) -> Result<Routing> {
+        let (experts, weights): (Vec<_>, Vec<_>) = self.0.repeat(input.logits.rows()).into_iter().unzip();
+        let shape = [input.logits.rows(), self.0.len()];
+        Ok(Routing { experts: cx.tensor(&shape, &experts)?, weights: cx.tensor(&shape, &weights)? })
+    }
+}
+
+/// Counts the bytes that leave for other ranks.
+pub struct Counted {
+    pub inner: Staged,
+    pub rank: usize,
+    pub bytes: Arc<AtomicUsize>,
+}
+
+impl Fabric for Counted {
+    fn start(&self, sends: &[Parcel], receives: &[Parcel]) -> Result<Arrival> {
+        let leaving = sends.iter().filter(|parcel| parcel.rank() != self.rank);
+        self.bytes.fetch_add(leaving.map(|parcel| 4 * parcel.values().len()).sum(), Ordering::Relaxed);
+        self.inner.start(sends, receives)
+    }
+}
+
+pub struct Rank {
+    pub cx: Cx,
+    pub team: Team,
+    sent: Arc<AtomicUsize>,
+}
+
+impl Rank {
+    pub fn new(ranks: Ranks, device: Device) -> Self {
+        let (inner, sent) = (Staged::new(device.clone(), ranks.network().clone()), Arc::default());
+        let fabric = Arc::new(Counted { inner, rank: ranks.me(), bytes: Arc::clone(&sent) });
+        Self { cx: Cx::new(device), team: Team { ranks, fabric }, sent }
+    }
+
+    /// The dispatcher of experts that multiply by `factors`, dealt evenly, and this rank's bank.
+    pub fn dispatcher(&self, factors: &[f32]) -> (AllToAll, Option<Bank>) {
+        let deal = Deal::even(factors.len(), self.team.ranks.size());
+        let bank = bank(&self.cx, &Vec::from_iter(deal.0[self.team.ranks.me()].iter().map(|&expert| factors[expert])));
+        (AllToAll::new(self.team.clone(), factors.len(), &deal, bank.clone()).unwrap(), bank)
+    }
+
+    pub fn layer(&self, dispatcher: AllToAll, experts: usize, edges: &[(u32, f32)]) -> MoeLayer {
+        let gate = self.cx.filled(&[experts, 1], 0.0).unwrap().into();
+        MoeLayer::new(gate, Arc::new(Always(edges.into())), Arc::new(Times), Box::new(dispatcher))
+    }
+
+    /// The outputs for the tokens `x`, which must be the same at once and in a replayed plan.
+    fn run(&self, layer: &MoeLayer, x: &[f32]) -> Vec<f32> {
+        let (cx, x) = (&self.cx, self.cx.tensor(&[x.len(), 1], x).unwrap());
+        let at_once = cx.read(&layer.forward(cx, Tokens::new(&x)).unwrap().0).unwrap();
+        let (mut plan, (replayed, _)) = cx.record(|cx| layer.forward(cx, Tokens::new(&x))).unwrap();
+        self.sent.store(0, Ordering::Relaxed);
+        plan.run().unwrap();
+        assert_eq!(cx.read::<f32>(&replayed).unwrap(), at_once);
+        at_once
+    }
+
+    fn mix(&self, factors: &[f32], edges: &[(u32, f32)], x: &[f32]) -> Vec<f32> {
+        self.run(&self.layer(self.dispatcher(factors).0, factors.len(), edges), x)
+    }
+}
+
+#[test]
+fn ten_experts_on_four_ranks_give_what_one_rank_does() {
+    let deal = Deal::even(10, 4);
+    assert_eq!(Vec::from_iter(deal.0.iter().map(Vec::len)), [3, 3, 2, 2]);
+    assert_eq!([deal.0[1][2], deal.0[2][0], deal.0[3][1]], [5, 6, 9]);
+    let factors = Vec::from_iter((1..=10).map(|factor| factor as f32));
+    let edges = [(9, 1.0), (5, 100.0), (NONE, 7.0), (6, 10_000.0)];
+    // Rank 0 brings no token, and with twelve ranks two hold no expert.
+    for size in [1, 4, 12] {
+        let outputs = on_ranks(size, |ranks, device| {
+            let x = vec![ranks.me() as f32 + 1.0; if size == 1 { 1 } else { ranks.me() }];
+            (Rank::new(ranks, device).mix(&factors, &edges, &x), x)
+        });
+        for (y, x) in outputs {
+            assert_eq!(y, Vec::from_iter(x.iter().map(|x| 70_610.0 * x)));
+        }
+    }
+}
+
+#[test]
+fn a_token_crosses_once_for_all_its_experts_on_a_rank() {
+    let sent = on_ranks(2, |ranks, device| {
+        let x = if ranks.me() == 0 { &[1.0][..] } else { &[] };
+        let rank = Rank::new(ranks, device);
+        assert_eq!(rank.mix(&[1.0; 6], &[(3, 1.0), (4, 1.0), (5, 1.0)], x), vec![3.0; x.len()]);
+        rank.sent.load(Ordering::Relaxed)
+    });
+    // Its one value and its three weights, and then one value back.
+    assert_eq!(sent, [16, 4]);
+}
+
+#[test]
+fn the_shared_expert_is_added_once_and_not_scaled() {
+    for is_overlapped in [false, true] {
+        let outputs = on_ranks(2, |ranks, device| {
+            let rank = Rank::new(ranks, device);
+            let mut shared = vec![Dense { expert: Arc::new(Times), bank: bank(&rank.cx, &[1.0]).unwrap(), gate: None }];
+            let dispatcher = rank.dispatcher(&[2.0, 4.0]).0.with_shared(shared.split_off(usize::from(!is_overlapped)));
+            rank.run(&MoeLayer { shared, ..rank.layer(dispatcher, 2, &[(0, 0.75 * 2.5), (1, 0.25 * 2.5)]) }, &[1.0])
+        });
+        assert_eq!(outputs, [[7.25]; 2]);
+    }
+}
+
+#[test]
+fn outputs_are_added_in_order_of_expert_whichever_rank_answers_first() {
+    for late in 0..3 {
+        let outputs = on_ranks(3, |ranks, device| {
+            thread::sleep(Duration::from_millis(if ranks.me() == late { 20 } else { 0 }));
+            let x = vec![1.0; [1, 33, 0][ranks.me()]];
+            Rank::new(ranks, device).mix(&[1e8, 1.0, -1e8], &[(0, 1.0), (2, 1.0), (1, 1.0)], &x)
+        });
+        assert_eq!(outputs, [vec![0.0], vec![0.0; 33], vec![]]);
+    }
+}

@@ -1,0 +1,252 @@
+//! Whole models over several ranks, against the outputs of transformers and of one process.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use moe_backend_cpu::Cpu;
+use moe_backend_cuda::{Cuda, Nccl};
+use moe_core::{CacheType, Cx, Device, Fabric};
+use moe_engine::{Engine, Event, Feed, Request, Runner, Sequence, Settings, score};
+use moe_models::{Checkpoint, Model, model::Traces};
+use moe_parallel::{Axes, Cluster, Deal, Forecast, Job, Mesh, Placement, Ranks, Staged, Worker};
+
+use crate::{dispatch::Counted, fixture, on_ranks};
+
+/// Far above the rounding of f32 sums, and far below the effect of any misplaced row.
+const TOLERANCE: f64 = 2e-4;
+
+#[derive(serde::Deserialize)]
+struct Expected {
+    tokens: Vec<u32>,
+    logprobs: Vec<f64>,
+    greedy: Vec<u32>,
+    #[serde(default)]
+    source_tokens: Vec<u32>,
+}
+
+struct Case {
+    checkpoint: Checkpoint,
+    mesh: Mesh,
+    placement: Placement,
+    settings: Settings,
+    /// Bytes of tensors that have gone from one rank to another.
+    sent: Arc<AtomicUsize>,
+}
+
+impl Case {
+    fn new(folder: &Path, size: usize, axes: &str) -> Self {
+        Self {
+            checkpoint: Checkpoint::open_folder(folder).unwrap(),
+            mesh: axes.parse::<Axes>().unwrap().over(size).unwrap(),
+            placement: Placement::default(),
+            settings: Settings { cache: CacheType::F32, rewind_tokens: 0, ..Settings::default() },
+            sent: Arc::default(),
+        }
+    }
+
+    fn start(&self, ranks: Ranks, device: Device, fabric: Arc<dyn Fabric>) -> moe_engine::Result<Option<Runner>> {
+        let job = Job { ranks, fabric, mesh: self.mesh, placement: self.placement.clone() };
+        Worker::load(job, device, &self.checkpoint.spec, &*self.checkpoint.weights, self.settings)?.start()
+    }
+
+    /// What `work` returns on rank 0.
+    fn lead<T: Send>(&self, work: impl Fn(Runner) -> T + Sync) -> Result<T, String> {
+        let results = on_ranks(self.mesh.ranks(), |ranks, device| {
+            let inner = Staged::new(device.clone(), ranks.network().clone());
+            let fabric = Arc::new(Counted { inner, rank: ranks.me(), bytes: self.sent.clone() });
+            self.start(ranks, device, fabric).map(|runner| runner.map(&work)).map_err(|error| error.to_string())
+        });
+        results.into_iter().next().unwrap().map(Option::unwrap)
+    }
+
+    fn alone(&self) -> Runner {
+        let device = Cpu::device(1).unwrap();
+        let model = Model::load(&Cx::new(device.clone()), &self.checkpoint.spec, &*self.checkpoint.weights).unwrap();
+        Runner::new(device, model, self.settings).unwrap()
+    }
+
+    /// Scores a text, then answers requests that arrive a step apart, so that batches are mixed.
+    fn check(&self, runner: Runner) {
+        let case = format!("{:?} on {}", self.checkpoint.folder(), self.mesh);
+        let expected = fs::read(self.checkpoint.folder().join("expected.json")).unwrap();
+        let Expected { tokens, logprobs, greedy, source_tokens } = serde_json::from_slice(&expected).unwrap();
+        let mut engine = Engine::new(runner, None, Vec::new());
+        let empty = engine.runner_mut().encode(&source_tokens).unwrap();
+        let found = score::logprobs_after(engine.runner_mut(), empty, &tokens).unwrap();
+        assert_close(&found, &logprobs, &case);
+
+        let (mut answers, mut waiting) = (Vec::new(), [0, 5, 2].into_iter());
+        while answers.len() < 3 {
+            if let Some(given) = waiting.next() {
+                let request = Request::new([&tokens, &greedy[..given]].concat(), greedy.len() - given);
+                engine.add(Request { source: source_tokens.clone(), ..request }).unwrap();
+            }
+            for (_, event) in engine.step().unwrap() {
+                match event {
+                    Event::Finished(completion) => answers.push(completion.tokens),
+                    Event::Failed(error) => panic!("{case}: {error}"),
+                    _ => {}
+                }
+            }
+        }
+        answers.sort_by_key(Vec::len);
+        assert_eq!(answers, [5, 2, 0].map(|given| &greedy[given..]), "{case}");
+    }
+
+    fn check_on_threads(&self) {
+        self.lead(|runner| self.check(runner)).unwrap();
+    }
+}
+
+fn assert_close(found: &[f64], expected: &[f64], case: &str) {
+    assert_eq!(found.len(), expected.len(), "{case}");
+    for (position, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() < TOLERANCE, "{case}, position {position}: {found}, not {expected}");
+    }
+}
+
+fn cases_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let cases: Vec<_> = entries.filter(|case| case.join("expected.json").exists()).collect();
+    assert!(!cases.is_empty(), "{folder:?} has no cases");
+    cases
+}
+
+/// Enough rows for several micro-batches and for the cache to grow.
+fn long_text(len: u32) -> Vec<u32> {
+    (0..len).map(|place| (place * place + 7 * place) % 251).collect()
+}
+
+#[test]
+fn every_fixture_matches_transformers_on_every_kind_of_mesh() {
+    for folder in cases_in(&fixture("")) {
+        for (size, axes, step_tokens) in [(2, "experts=2", 13), (5, "experts=5", 512), (8, "tensor=2,stages=2", 512)] {
+            let mut case = Case::new(&folder, size, axes);
+            case.settings.step_tokens = step_tokens;
+            case.check_on_threads();
+        }
+    }
+}
+
+#[test]
+fn every_family_matches_transformers_on_three_ranks() {
+    let shared = fixture("../../shared/oracle/cases");
+    let Some(cases) = env::var_os("MOE_ORACLE").map(PathBuf::from).or(shared.exists().then_some(shared)) else {
+        return eprintln!("skipped: MOE_ORACLE names no folder of cases");
+    };
+    for folder in cases_in(&cases) {
+        let mut case = Case::new(&folder, 3, "experts=3");
+        case.check_on_threads();
+        let (spec, is_plain) = (&case.checkpoint.spec, case.checkpoint.storage.listed.is_empty());
+        let (stages, tensor) = (if spec.has_encoder() { 1 } else { 2 }, if is_plain { 2 } else { 1 });
+        case.mesh = Mesh { stages, tensor, experts: 1 };
+        case.check_on_threads();
+    }
+}
+
+#[test]
+fn micro_batches_give_the_logprobs_of_one_process() {
+    for name in ["mixtral", "qwen3_next"] {
+        let (case, text) = (Case::new(&fixture(name), 4, "stages=2"), long_text(700));
+        let found = case.lead(|mut runner| score::logprobs(&mut runner, &text).unwrap()).unwrap();
+        assert_close(&found, &score::logprobs(&mut case.alone(), &text).unwrap(), name);
+    }
+}
+
+fn with_replicas() -> Placement {
+    Placement(
+        [(0, Deal(vec![vec![3, 0], vec![1, 0], vec![0, 2]])), (1, Deal(vec![vec![2, 1], vec![], vec![0, 3, 1]]))]
+            .into(),
+    )
+}
+
+#[test]
+fn replicas_change_no_answer_and_a_token_has_the_same_bits_in_any_batch() {
+    let mut case = Case { placement: with_replicas(), ..Case::new(&fixture("granitemoeshared"), 3, "experts=3") };
+    case.check_on_threads();
+    let [whole, one_by_one] = [512, 1].map(|step_tokens| {
+        case.settings.step_tokens = step_tokens;
+        case.lead(|mut runner| score::logprobs(&mut runner, &long_text(33)).unwrap()).unwrap()
+    });
+    assert_eq!(whole, one_by_one);
+}
+
+/// Feeds `tokens` in one step, and returns each row's experts in all layers if the runner keeps traces.
+fn routes(runner: &mut Runner, tokens: &[u32], outputs: usize) -> Vec<Vec<u32>> {
+    runner.logits(&mut [Feed { sequence: &mut Sequence::default(), tokens, outputs }], &mut Vec::new()).unwrap();
+    let read = |(_, trace): &(_, moe_core::RouteTrace)| runner.cx().read_array::<u32>(&trace.served.experts).unwrap();
+    let layers: Vec<_> = runner.routes().iter().map(read).collect();
+    (0..tokens.len()).map(|row| layers.iter().flat_map(|layer| layer.row(row).to_vec()).collect()).collect()
+}
+
+#[test]
+fn traces_are_those_of_one_process_and_predict_the_traffic_exactly() {
+    for (name, size, axes, outputs) in
+        [("mixtral", 3, "experts=3", 1), ("deepseek_v32", 2, "experts=2", 300), ("gpt_oss", 8, "tensor=2,stages=2", 40)]
+    {
+        let (mut case, text) = (Case::new(&fixture(name), size, axes), long_text(300));
+        case.lead(|mut runner| routes(&mut runner, &text, outputs)).unwrap();
+        let sent = case.sent.load(Ordering::Relaxed);
+
+        case.settings.traces = Traces::On;
+        let rows = routes(&mut case.alone(), &text, outputs);
+        assert!(!rows[0].is_empty());
+        assert_eq!(case.lead(|mut runner| routes(&mut runner, &text, outputs)).unwrap(), rows, "{name}");
+
+        let (Checkpoint { spec, storage, .. }, mesh, placement) = (&case.checkpoint, case.mesh, &case.placement);
+        let [flops, memory_bandwidth, link_bandwidth, network_bandwidth, latency] = [1.0; 5];
+        let cluster =
+            Cluster { ranks_per_node: 2, flops, memory_bandwidth, link_bandwidth, network_bandwidth, latency };
+        let steps = [rows.iter().map(Vec::as_slice).collect()];
+        let cost = Forecast { spec, storage, mesh, placement, cluster }.steps(&steps, outputs).unwrap();
+        assert_eq!(cost.bytes_within_nodes + cost.bytes_between_nodes, sent as f64, "{name}");
+        assert_eq!(cost.bytes_between_nodes > 0.0, size > 2, "{name}");
+    }
+}
+
+#[test]
+fn a_mesh_or_a_placement_that_does_not_fit_is_refused() {
+    let refusal = |name, size, axes, placement| {
+        Case { placement, ..Case::new(&fixture(name), size, axes) }.lead(drop).unwrap_err()
+    };
+    let lacking = Placement([(1, Deal(vec![vec![0, 1], vec![1, 3]]))].into());
+    assert_eq!(
+        [
+            refusal("mixtral", 3, "stages=3", Placement::default()),
+            refusal("qwen3_next", 9, "tensor=9", Placement::default()),
+            refusal("mixtral", 2, "experts=2", with_replicas()),
+            refusal("mixtral", 2, "experts=2", lacking),
+            refusal("llama", 3, "experts=3", with_replicas()),
+        ],
+        [
+            "`mesh`: 3 stages need as many layers, but the model has 2",
+            "`mesh`: experts of width 8 in this format can be cut into at most 8 slices",
+            "`placement`: layer 0 is planned for 3 shards of experts, but the job has 2; plan it again",
+            "`placement`: layer 1 leaves out expert 2; plan it again",
+            "`placement`: layer 0 has no experts in this model; plan it again",
+        ]
+    );
+}
+
+/// One rank sends its tokens to itself. `MOE_REQUIRE_NCCL=1` makes a missing GPU or library a failure.
+#[test]
+fn nccl_carries_a_model_on_one_gpu() {
+    let device = match Cuda::device(0).and_then(|device| Nccl::gpu_id(&device).map(|_| device)) {
+        Ok(device) => device,
+        Err(missing) if env::var_os("MOE_REQUIRE_NCCL").is_some() => panic!("{missing}"),
+        Err(missing) => return eprintln!("skipped: {missing}"),
+    };
+    let fabric = Arc::new(Nccl::join(&device, Nccl::invitation().unwrap(), 0, 1).unwrap());
+    for name in ["mixtral", "granitemoeshared", "gpt_oss"] {
+        // Relative to the working folder if the test was built on another machine.
+        let folder = Some(fixture(name)).filter(|folder| folder.exists()).unwrap_or(Path::new("fixtures").join(name));
+        let case = Case::new(&folder, 1, "experts=1");
+        on_ranks(1, |ranks, _| case.check(case.start(ranks, device.clone(), fabric.clone()).unwrap().unwrap()));
+    }
+}

@@ -1,0 +1,73 @@
+//! Dealing experts by their load.
+
+use std::collections::BTreeSet;
+
+use moe_parallel::{Deal, Placement, Room};
+use proptest::prelude::*;
+
+fn busiest(deal: &Deal, loads: &[f64]) -> f64 {
+    deal.loads(loads).into_iter().fold(0.0, f64::max)
+}
+
+/// The example in the README of DeepSeek's EPLB, with the expert that it puts in each slot.
+#[test]
+fn the_published_example_is_dealt_at_least_as_evenly_as_by_eplb() {
+    for (loads, slots, their_peak) in [
+        (
+            [90, 132, 40, 61, 104, 165, 39, 4, 73, 56, 183, 86],
+            [5, 6, 5, 7, 8, 4, 3, 4, 10, 9, 10, 2, 0, 1, 11, 1],
+            156.0,
+        ),
+        (
+            [20, 107, 104, 64, 19, 197, 187, 157, 172, 86, 16, 27],
+            [7, 10, 6, 8, 6, 11, 8, 9, 2, 4, 5, 1, 5, 0, 3, 1],
+            179.5,
+        ),
+    ] {
+        let (loads, theirs) = (loads.map(f64::from), Deal(slots.chunks(2).map(Vec::from).collect()));
+        assert_eq!(busiest(&theirs, &loads), their_peak);
+        let ours = Deal::balanced(&[loads.into()], Room { shards: 8, slots: 16, nodes: 2, groups: 4 }).unwrap();
+        println!("{} against {their_peak}", busiest(&ours, &loads));
+        assert!(busiest(&ours, &loads) <= their_peak, "{ours:?}");
+        let groups_on = |node: &[Vec<usize>]| BTreeSet::from_iter(node.iter().flatten().map(|expert| expert / 3));
+        assert!(groups_on(&ours.0[..4]).is_disjoint(&groups_on(&ours.0[4..])), "{ours:?}");
+    }
+}
+
+#[test]
+fn experts_that_are_busy_at_different_times_share_a_shard() {
+    // In sum any two make an even pair.
+    let samples = [vec![9.0, 1.0, 9.0, 1.0], vec![1.0, 9.0, 1.0, 9.0]];
+    let deal = Deal::balanced(&samples, Room { shards: 2, slots: 4, nodes: 1, groups: 1 }).unwrap();
+    assert_eq!(samples.map(|loads| deal.imbalance(&loads)), [1.0; 2]);
+}
+
+#[test]
+fn a_file_gives_back_its_placement_and_a_foreign_one_is_named() {
+    let placement = Placement([(3, Deal::even(5, 2))].into());
+    assert_eq!(placement.to_json(), "{\"moe_placement\":1,\"layers\":{\"3\":[[0,1,2],[3,4]]}}\n");
+    assert_eq!(Placement::from_json(&placement.to_json()).unwrap(), placement);
+    let refusal = |text| Placement::from_json(text).unwrap_err().to_string();
+    assert!(refusal(r#"{"moe_placement": 2, "layers": 0}"#).contains("it has version 2"));
+    assert!(refusal("{}").contains("not a file that `moe-cli plan` writes"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(200) })]
+
+    #[test]
+    fn every_expert_is_held_every_slot_is_used_and_no_shard_is_far_ahead(
+        loads in prop::collection::vec((0..1000_u32).prop_map(f64::from), 1..24),
+        shards in 1..9_usize,
+        spare in 0..3_usize,
+    ) {
+        let each = (loads.len().div_ceil(shards) + spare).min(loads.len());
+        let room = Room { shards, slots: each * shards, nodes: 1, groups: 1 };
+        let deal = Deal::balanced(std::slice::from_ref(&loads), room).unwrap();
+        prop_assert!(deal.0.len() == shards && deal.0.iter().all(|held| held.len() == each));
+        prop_assert_eq!(BTreeSet::from_iter(deal.0.iter().flatten().copied()), (0..loads.len()).collect());
+        // Any greedy packing stays within one expert of the mean.
+        let bound = loads.iter().sum::<f64>() / shards as f64 + loads.iter().copied().fold(0.0, f64::max);
+        prop_assert!(busiest(&deal, &loads) <= bound + 1e-6);
+    }
+}
