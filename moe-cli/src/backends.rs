@@ -1,11 +1,14 @@
 //! The backends that the program has. No other file names one.
 
-use std::{env, thread::available_parallelism};
+use std::{env, sync::Arc, thread::available_parallelism};
 
 use anyhow::{Context, Result};
-use moe_backend_cuda::Cuda;
+use moe_backend_cuda::{Cuda, Nccl};
 use moe_backend_vulkan::{Adapter, Vulkan};
-use moe_core::Device;
+use moe_core::{Device, Fabric};
+use moe_parallel::Ranks;
+
+use crate::{output::note, parallel};
 
 /// A value of `--backend`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -37,7 +40,9 @@ impl BackendName {
         Ok(match self {
             Self::Auto if has_cuda() => return Self::Cuda.open(threads),
             Self::Auto | Self::Cpu => on_host(moe_backend_cpu::Cpu::device(threads)?),
-            Self::Cuda => Backend { device: Cuda::device(0)?, step_tokens: 4096, uses_host_memory: false },
+            Self::Cuda => {
+                Backend { device: Cuda::device(cuda_ordinal()?)?, step_tokens: 4096, uses_host_memory: false }
+            }
             Self::Vulkan => Backend { device: open_vulkan()?, step_tokens: 2048, uses_host_memory: false },
             Self::Reference => on_host(moe_conformance::Reference::device()),
         })
@@ -46,6 +51,30 @@ impl BackendName {
 
 fn has_cuda() -> bool {
     Cuda::adapters().is_ok_and(|adapters| adapters.first().is_some_and(|first| first.problem.is_none()))
+}
+
+/// The ranks on a machine take its GPUs in turn.
+fn cuda_ordinal() -> Result<usize> {
+    Ok(parallel::on_this_host()[0] % Cuda::adapters()?.len().max(1))
+}
+
+/// NCCL, if every rank wants it and has a GPU of its own that it can use.
+pub fn direct_fabric(device: &Device, ranks: &Ranks, is_wanted: bool) -> Result<Option<Arc<dyn Fabric>>> {
+    let own = Nccl::gpu_id(device);
+    let mut gpus = ranks.gather(own.as_ref().ok().filter(|_| is_wanted).map_or(&[], |id| id))?;
+    gpus.sort();
+    gpus.dedup();
+    if gpus.len() < ranks.size() || gpus[0].is_empty() {
+        if is_wanted && device.name() == "cuda" && ranks.me() == 0 {
+            let cause =
+                own.err().map_or("some rank has no GPU of its own, or no NCCL".into(), |error| error.to_string());
+            note(format_args!("note: tensors travel through the host: {cause}"));
+        }
+        return Ok(None);
+    }
+    let invitation = if ranks.me() == 0 { Nccl::invitation()?.to_vec() } else { Vec::new() };
+    let invitation = ranks.gather(&invitation)?[0][..].try_into()?;
+    Ok(Some(Arc::new(Nccl::join(device, invitation, ranks.me(), ranks.size())?)))
 }
 
 fn open_vulkan() -> Result<Device> {

@@ -6,6 +6,7 @@ mod convert;
 mod input;
 mod options;
 mod output;
+mod parallel;
 
 use std::{io, process::ExitCode};
 
@@ -25,11 +26,12 @@ struct Cli {
 struct Usage(&'static str);
 
 fn main() -> ExitCode {
-    let Err(error) = Cli::parse().command.execute() else { return ExitCode::SUCCESS };
     // Whoever closed the pipe has read all that they wanted.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
+    let is_closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    let failure = Cli::parse().command.execute().err().filter(|error| !error.downcast_ref().is_some_and(is_closed));
+    let Some(error) = failure.or_else(|| parallel::leave().err()) else { return ExitCode::SUCCESS };
+    let status = if error.is::<Usage>() { 2 } else { 1 };
+    parallel::abort(&error, status);
     output::note(format_args!("error: {error:#}"));
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    ExitCode::from(status)
 }

@@ -1,6 +1,6 @@
 //! The options that every model command shares, and opening a model by them.
 
-use std::{path::Path, thread::available_parallelism};
+use std::path::Path;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
@@ -136,7 +136,7 @@ impl ModelOptions {
     }
 
     fn host_on(&self, backend: BackendName) -> Result<Host> {
-        let threads = self.threads.unwrap_or_else(|| available_parallelism().map_or(1, usize::from));
+        let threads = self.threads.unwrap_or_else(crate::parallel::cores);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         let backend = backend.open(threads)?;
         let settings = Settings {

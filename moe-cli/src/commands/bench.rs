@@ -13,6 +13,7 @@ use crate::{
     Usage,
     options::{DEFAULT_MODEL, Host, ModelOptions, count, spelling},
     output::{note, show_line, show_table},
+    parallel::{self, Parallel},
 };
 
 #[derive(clap::Args)]
@@ -49,21 +50,25 @@ pub struct Bench {
     print_plan: bool,
     #[command(flatten)]
     options: ModelOptions,
+    #[command(flatten)]
+    parallel: Parallel,
 }
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
         let Self { prompt_tokens, new_tokens, depth, streams, repetitions, .. } = self;
+        self.parallel.leads()?;
         let host = self.options.host_for(&self.model, None)?;
         let preset = checkpoint::preset(&self.model);
-        let (mut runner, storage) = match &preset {
+        let (runner, storage) = match &preset {
             Some(config) => self.random_model(&host, config)?,
             None if self.layers.is_some() => Err(Usage("--layers is only for presets"))?,
             None => {
                 let checkpoint = self.options.checkpoint(&self.model)?;
-                (host.runner(&checkpoint.spec, &*checkpoint.weights)?, checkpoint.storage)
+                (self.parallel.runner(&host, &checkpoint)?, checkpoint.storage)
             }
         };
+        let Some(mut runner) = runner else { return Ok(()) };
         let speed = bench::run(&mut runner, Workload { prompt_tokens, new_tokens, depth, streams, repetitions })?;
         if let Some(plan) = runner.plan().filter(|_| self.print_plan) {
             note(plan);
@@ -81,6 +86,7 @@ impl Bench {
                 "layers": spec.layers.len(),
                 "backend": backend,
                 "threads": host.threads,
+                "ranks": parallel::ranks(),
                 "weights": weights,
                 "kv": kv,
                 "prompt_tokens": prompt_tokens,
@@ -92,16 +98,17 @@ impl Bench {
             }))?);
         }
         let origin = if preset.is_some() { "random " } else { "" };
+        let ranks = if parallel::ranks() > 1 { format!("{} ranks of ", parallel::ranks()) } else { String::new() };
         Ok(show_table(&[
             ("model", format!("{}, {} layers, {origin}{weights} weights", self.model, spec.layers.len())),
-            ("backend", format!("{backend}, {} threads, {kv} cache", host.threads)),
+            ("backend", format!("{backend}, {ranks}{} threads, {kv} cache", host.threads)),
             ("streams", format!("{streams}, at depth {depth}")),
             (&format!("prefill {prompt_tokens}"), describe(&speed.prefill)),
             (&format!("decode {new_tokens}"), describe(&speed.decode)),
         ])?)
     }
 
-    fn random_model(&self, host: &Host, config: &Config) -> Result<(Runner, Storage)> {
+    fn random_model(&self, host: &Host, config: &Config) -> Result<(Option<Runner>, Storage)> {
         let mut spec = self.options.spec(config)?;
         let layers = self.layers.unwrap_or(spec.layers.len());
         ensure!(layers <= spec.layers.len(), "{} has only {} layers", self.model, spec.layers.len());
@@ -114,7 +121,8 @@ impl Bench {
             ensure!(needed.0 <= free.0, "these weights take {needed}, but {free} are free; use fewer --layers");
             copies = Copies::Distinct;
         }
-        Ok((host.runner(&spec, &RandomWeights::new(storage.clone(), copies))?, storage))
+        let weights = RandomWeights::new(storage.clone(), copies);
+        Ok((self.parallel.runner_of(host, &spec, &weights, &spelling(&self.options.weights))?, storage))
     }
 }
 

@@ -15,6 +15,7 @@ use crate::{
     input::{self, TokenIds},
     options::{Host, ModelOptions, count},
     output::{Bars, bar, show_line, show_table},
+    parallel::Parallel,
 };
 
 #[derive(clap::Args)]
@@ -48,10 +49,15 @@ pub struct Eval {
     json: bool,
     #[command(flatten)]
     options: ModelOptions,
+    #[command(flatten)]
+    parallel: Parallel,
 }
 
 impl Eval {
     pub fn execute(self) -> Result<()> {
+        if !self.parallel.leads()? {
+            return self.parallel.follow(&self.options, &self.model);
+        }
         match (&self.tokens, &self.text) {
             (Some(TokenIds(tokens)), _) => self.score_tokens(tokens),
             (None, path) => self.score_text(path.as_ref().expect("the parser requires --tokens or --text")),
@@ -61,7 +67,7 @@ impl Eval {
     fn score_tokens(&self, tokens: &[u32]) -> Result<()> {
         let host = self.options.host_for(&self.model, None)?;
         let checkpoint = self.options.checkpoint(&self.model)?;
-        let mut runner = host.runner(&checkpoint.spec, &*checkpoint.weights)?;
+        let Some(mut runner) = self.parallel.runner(&host, &checkpoint)? else { return Ok(()) };
         let start = self.source_tokens.as_ref().map(|TokenIds(source)| runner.encode(source)).transpose()?;
         let logprobs = score::logprobs_after(&mut runner, start.unwrap_or_default(), tokens)?;
         if self.json {
@@ -74,7 +80,7 @@ impl Eval {
     fn score_text(&self, path: &Path) -> Result<()> {
         let text = input::read_file(path)?;
         let host = self.options.host_for(&self.model, self.against.as_deref())?;
-        let mut engine = host.engine(&self.options.checkpoint(&self.model)?)?;
+        let mut engine = self.parallel.engine(&host, &self.options.checkpoint(&self.model)?)?;
         let tokens = engine.tokenizer()?.encode(&text, Spellings::Literal)?;
         let start_token = engine.tokenizer()?.start_token()?;
         let chunking = Chunking { context: self.context, max_chunks: self.chunks.unwrap_or(usize::MAX), start_token };

@@ -5,6 +5,7 @@ mod cache;
 mod devices;
 mod eval;
 mod inspect;
+mod plan;
 mod quantize;
 mod run;
 mod serve;
@@ -21,6 +22,8 @@ pub enum Command {
     Bench(bench::Bench),
     /// Show a model's shape, parameters and memory needs
     Inspect(inspect::Inspect),
+    /// Place experts on ranks by their load, and predict memory, traffic and speed
+    Plan(plan::Plan),
     /// List the devices that were found, and why any is unusable
     Devices(devices::Devices),
     /// Write a model with 4-bit or 8-bit weights as a checkpoint folder
@@ -37,6 +40,7 @@ impl Command {
             Self::Eval(command) => command.execute(),
             Self::Bench(command) => command.execute(),
             Self::Inspect(command) => command.execute(),
+            Self::Plan(command) => command.execute(),
             Self::Devices(command) => command.execute(),
             Self::Quantize(command) => command.execute(),
             Self::Cache(command) => command.execute(),

@@ -15,6 +15,7 @@ use crate::{
     input::{self, TokenIds},
     options::{DEFAULT_MODEL, Host, ModelOptions, count},
     output::{note, show, show_line},
+    parallel::Parallel,
 };
 
 const DEFAULT_MAX_TOKENS: usize = 4096;
@@ -86,6 +87,8 @@ pub struct Run {
     print_plan: bool,
     #[command(flatten)]
     options: ModelOptions,
+    #[command(flatten)]
+    parallel: Parallel,
 }
 
 enum Prompt {
@@ -96,11 +99,14 @@ enum Prompt {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
+        if !self.parallel.leads()? {
+            return self.parallel.follow(&self.options, &self.model);
+        }
         let prompt = self.prompt()?;
         let host = self.options.host_for(&self.model, None)?;
         let host = Host { settings: Settings { speculation: !self.no_speculation, ..host.settings }, ..host };
         let checkpoint = self.options.checkpoint(&self.model)?;
-        let mut engine = host.engine(&checkpoint)?;
+        let mut engine = self.parallel.engine(&host, &checkpoint)?;
         let recommended = Sampling::recommended(&checkpoint.generation);
         // Unmaps the weights if the backend has made its own copy.
         drop(checkpoint);

@@ -13,6 +13,7 @@ use super::bench::free_memory;
 use crate::{
     options::{DEFAULT_MODEL, Host, ModelOptions, count, count_up_to},
     output::note,
+    parallel::{self, Parallel},
 };
 
 /// No backend tells how much of a GPU's memory is free.
@@ -63,18 +64,25 @@ pub struct Serve {
     drain_seconds: u32,
     #[command(flatten)]
     options: ModelOptions,
+    #[command(flatten)]
+    parallel: Parallel,
 }
 
 impl Serve {
     pub fn execute(self) -> Result<()> {
+        if !self.parallel.leads()? {
+            return self.parallel.follow(&self.options, &self.model);
+        }
         let unusable =
             || format!("cannot listen on {}, port {}; choose another --host or --port", self.host, self.port);
         let listener = TcpListener::bind((self.host.as_str(), self.port)).with_context(unusable)?;
         let address = listener.local_addr()?;
         let host = self.options.host_for(&self.model, None)?;
         let checkpoint = self.options.checkpoint(&self.model)?;
+        // Each rank on this machine has a cache of its own.
+        let parts = 2 * parallel::on_this_host()[1] as u64;
         let cache_bytes = self.cache_memory.unwrap_or_else(|| match host.backend.uses_host_memory {
-            true => (free_memory().saturating_sub(checkpoint.spec.weight_bytes(&checkpoint.storage)) / 2)
+            true => (free_memory().saturating_sub(checkpoint.spec.weight_bytes(&checkpoint.storage)) / parts)
                 .max(LEAST_CACHE_BYTES),
             false => DEVICE_CACHE_BYTES,
         });
@@ -86,7 +94,7 @@ impl Serve {
             traces: Traces::On,
             ..host.settings
         };
-        let engine = Host { settings, ..host }.engine(&checkpoint)?;
+        let engine = self.parallel.engine(&Host { settings, ..host }, &checkpoint)?;
         let sampling = Sampling::recommended(&checkpoint.generation);
         // Unmaps the weights if the backend has made its own copy.
         drop(checkpoint);

@@ -4,6 +4,8 @@ mod basics;
 mod devices;
 mod gguf;
 mod hub;
+#[cfg(unix)]
+mod parallel;
 mod quantize;
 #[cfg(unix)]
 mod serve;

@@ -3,6 +3,7 @@
 mod api;
 mod granite;
 mod limits;
+mod ranks;
 mod soak;
 
 use std::{

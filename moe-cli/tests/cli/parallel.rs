@@ -1,0 +1,248 @@
+//! Jobs under `mpirun`, and `plan`.
+
+use std::{
+    env, fs,
+    path::Path,
+    process::{Command, Output},
+};
+
+use moe_core::NONE;
+use moe_engine::trace::{TokenRoute, TraceHeader, TraceWriter};
+use serde_json::Value;
+
+use crate::{CHAT_MODEL, Cli, failure, fixture, parse, stdout};
+
+const TOLERANCE: f64 = 2e-4;
+const PROGRAM: &str = env!("CARGO_BIN_EXE_moe-cli");
+/// Ranks may outnumber the cores, yield when they wait, and talk through shared memory and loopback only.
+const SETTINGS: [(&str, &str); 10] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
+    ("OMPI_MCA_pml", "ob1"),
+    ("OMPI_MCA_btl", "self,vader"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+    // Turns a hang into a failure.
+    ("MPIEXEC_TIMEOUT", "240"),
+];
+
+/// Whether Open MPI is installed. Under CI it must be.
+pub fn has_mpi() -> bool {
+    let is_found = Command::new("mpirun").arg("--version").output().is_ok();
+    if !is_found {
+        assert!(env::var_os("CI").is_none(), "mpirun is not installed");
+        eprintln!("skipped: mpirun is not installed");
+    }
+    is_found
+}
+
+impl Cli {
+    /// Another program, in the surroundings that [`command`](Self::command) gives ours, with the settings of MPI.
+    pub fn launcher(&self, program: &str) -> Command {
+        let (ours, mut command) = (self.command("", &[]), Command::new(program));
+        for (name, value) in ours.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        // Concurrent launchers race to make the same folder.
+        command.envs(SETTINGS).env("TMPDIR", self.path("")).current_dir(fixture(""));
+        command.stdin(std::process::Stdio::null());
+        command
+    }
+
+    /// Each of `parts` is a number of ranks and their words.
+    pub fn mpirun(&self, parts: &[(usize, &str)]) -> Output {
+        let mut command = self.launcher("mpirun");
+        for (index, (ranks, words)) in parts.iter().enumerate() {
+            command.args((index > 0).then_some(":")).args(["-n", &ranks.to_string(), PROGRAM]).args(words.split(' '));
+            command.args(["--expert-parallel", "--backend", "cpu", "--threads", "1", "--json"]);
+        }
+        command.output().unwrap()
+    }
+}
+
+/// The lines that are ours and not the launcher's.
+pub fn errors(stderr: &str) -> Vec<&str> {
+    stderr.lines().filter(|line| line.starts_with("error:")).collect()
+}
+
+/// The words that score a fixture's tokens.
+fn eval(model: &str) -> String {
+    let expected: Value = serde_json::from_slice(&fs::read(fixture(model).join("expected.json")).unwrap()).unwrap();
+    format!("eval {model} --kv f32 --tokens {}", expected["tokens"].to_string().trim_matches(['[', ']']))
+}
+
+fn assert_same_logprobs(found: &Value, alone: &Value) {
+    let [found, alone] =
+        [found, alone].map(|json| Vec::<f64>::clone(&serde_json::from_value(json["logprobs"].clone()).unwrap()));
+    assert!(found.len() == alone.len() && found.len() > 50);
+    assert!(found.iter().zip(&alone).all(|(found, alone)| (found - alone).abs() < TOLERANCE), "{found:?}\n{alone:?}");
+}
+
+#[test]
+fn one_to_four_ranks_give_the_logprobs_of_one_process() {
+    if !has_mpi() {
+        return;
+    }
+    let (cli, words) = (Cli::new(), eval("deepseek_v32"));
+    let alone = cli.json(&words, &[]);
+    for (ranks, mesh) in [(1, ""), (2, ""), (3, ""), (4, ""), (4, " --mesh tensor=2,stages=2")] {
+        assert_same_logprobs(&parse(cli.mpirun(&[(ranks, &format!("{words}{mesh}"))])), &alone);
+    }
+}
+
+#[test]
+fn only_the_first_rank_answers_and_times() {
+    if !has_mpi() {
+        return;
+    }
+    let (cli, words) = (Cli::new(), format!("run {CHAT_MODEL} -p Hello -n 12 --kv f32 --temperature 1 --seed 3"));
+    assert_eq!(parse(cli.mpirun(&[(3, &words)]))["tokens"], cli.json(&words, &[])["tokens"]);
+    let speed = parse(cli.mpirun(&[(2, "bench mixtral --prompt-tokens 16 --new-tokens 2 --streams 3 -r 1")]));
+    assert!(speed["ranks"] == 2 && speed["decode_tok_s"].as_f64().unwrap() > 0.0, "{speed}");
+}
+
+/// A copy of a fixture, with one file changed.
+fn changed(cli: &Cli, file: &str, change: impl Fn(Vec<u8>) -> Vec<u8>) -> String {
+    let folder = cli.path(&file.replace('.', "-"));
+    fs::create_dir(&folder).unwrap();
+    for name in ["config.json", "model.safetensors"] {
+        let bytes = fs::read(fixture("mixtral").join(name)).unwrap();
+        fs::write(folder.join(name), if name == file { change(bytes) } else { bytes }).unwrap();
+    }
+    folder.display().to_string()
+}
+
+#[test]
+fn a_rank_that_differs_or_fails_is_named_once_and_ends_the_job() {
+    if !has_mpi() {
+        return;
+    }
+    let cli = Cli::new();
+    let weights = changed(&cli, "model.safetensors", |mut bytes| {
+        let last_value = bytes.len() - 4;
+        bytes[last_value] ^= 1;
+        bytes
+    });
+    let config = changed(&cli, "config.json", |bytes| {
+        String::from_utf8(bytes).unwrap().replace("\"sliding_window\": 10", "\"sliding_window\": 11").into()
+    });
+    for (odd, cause) in [
+        (&*weights, " has weights with the digest "),
+        (&*config, " has a config with the digest "),
+        ("mixtral --kv q8", " has the cache type q8, but rank 0 has the cache type f16"),
+        ("./absent/../absent", ": cannot get the model"),
+    ] {
+        let output = cli.mpirun(&[(2, "eval mixtral --tokens 5,9,2"), (1, &format!("eval {odd} --tokens 5,9,2"))]);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let [message] = errors(&stderr)[..] else { panic!("{stderr}") };
+        assert!(message.starts_with("error: rank 2 on ") && message.contains(cause), "{stderr}");
+        assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{output:?}");
+    }
+}
+
+#[test]
+fn without_mpi_the_message_says_what_to_install() {
+    let cli = Cli::new();
+    let mut command = cli.command("eval mixtral --tokens 5,9,2 --expert-parallel", &[]);
+    let message = failure(command.env("MOE_MPI_LIBRARY", cli.path("absent.so")).output().unwrap());
+    assert!(
+        message.starts_with("[1] error: expert parallelism needs Open MPI") && message.contains("apt install"),
+        "{message}"
+    );
+}
+
+/// Makes two hosts, `near` and `far`, that share only a virtual cable, and runs its arguments on both.
+///
+/// It starts in namespaces of its own, so nothing of the machine's network is in reach, and nothing is left behind.
+const TWO_HOSTS: &str = r#"
+set -e
+mount -t tmpfs none /run
+ip netns add far
+ip link add near type veth peer name far netns far
+ip address add 10.0.0.1/24 dev near
+ip -n far address add 10.0.0.2/24 dev far
+for link in lo near; do ip link set $link up; done
+for link in lo far; do ip -n far link set $link up; done
+hostname near
+cat >/run/enter <<'END'
+shift
+exec ip netns exec far unshare --uts sh -c "hostname far; $*"
+END
+echo ready >&2
+mpirun --mca plm_rsh_agent "sh /run/enter" --mca btl self,tcp --mca oob_tcp_if_include 10.0.0.0/24 \
+    --host 10.0.0.1:2,10.0.0.2:1 -n 3 "$@"
+sed -n 's/^ *near: *\([0-9]*\).*/received \1/p' /proc/net/dev >&2
+"#;
+
+#[test]
+fn ranks_in_two_network_namespaces_give_the_logprobs_of_one_process() {
+    if !has_mpi() {
+        return;
+    }
+    let (cli, words) = (Cli::new(), eval("mixtral"));
+    let mut command = cli.launcher("unshare");
+    command.args(["--map-root-user", "--net", "--mount", "--uts", "sh", "-c", TWO_HOSTS, "sh", PROGRAM]);
+    let output = command.args(words.split(' ')).args(["--expert-parallel", "--backend", "cpu", "--json"]).output();
+    let notes =
+        output.as_ref().map_or_else(ToString::to_string, |output| String::from_utf8_lossy(&output.stderr).into());
+    if !notes.lines().any(|line| line == "ready") {
+        return eprintln!("skipped: this machine lets no test make network namespaces: {notes}");
+    }
+    let alone = cli.json(&words, &[]);
+    assert_same_logprobs(&parse(output.unwrap()), &alone);
+    // The far rank's third of the logits alone.
+    let least = alone["logprobs"].as_array().unwrap().len() / 3 * 260 * size_of::<f32>();
+    let received = notes.lines().find_map(|line| line.strip_prefix("received ")?.parse::<usize>().ok());
+    assert!(received.unwrap() > least, "{notes}");
+}
+
+/// A trace of the Mixtral fixture in which every token uses expert `hot`, and every third has no other.
+fn skewed_trace(path: &Path, hot: u32) {
+    let mut trace = TraceWriter::create(path, TraceHeader { layers: vec![0, 1], experts: 4, k: 2 }).unwrap();
+    for token in 0..90 {
+        let experts = [hot, [NONE, (hot + 1) % 4, (hot + 2 + token % 2) % 4][token as usize % 3]].repeat(2);
+        trace.push(&TokenRoute { token, position: token, text: 0, experts, weights: vec![0.5; 4] }).unwrap();
+    }
+    trace.finish().unwrap();
+}
+
+#[test]
+fn a_plan_evens_the_load_and_a_job_follows_it() {
+    let cli = Cli::new();
+    let [seen, unseen, placement] = ["seen.npy", "unseen.npy", "placement.json"].map(|name| cli.path(name));
+    skewed_trace(&seen, 0);
+    skewed_trace(&unseen, 3);
+    let words = "plan mixtral --ranks 3 --ranks-per-node 2 --slots 2 --prompt-tokens 90 --streams 9 --trace";
+    let more: [&dyn AsRef<std::ffi::OsStr>; 5] = [&seen, &"--held-out", &unseen, &"-o", &placement];
+    // Loads are 90, 30, 15 and 15. In runs, rank 0 has 120 of them; three copies of the first leave at most 30 + 30.
+    let plan = cli.json(words, &more);
+    assert_eq!([&plan["before"]["imbalance"], &plan["after"]["imbalance"]], [2.4, 1.2]);
+    let table = stdout(cli.command(words, &more).output().unwrap());
+    insta::assert_snapshot!(table.replace(&seen.display().to_string(), "seen.npy"));
+
+    let refusal =
+        |words| failure(cli.command(words, &[&seen]).output().unwrap()).replace(&seen.display().to_string(), "F");
+    assert_eq!(
+        [
+            "plan deepseek_v32 --ranks 2 --trace",
+            "plan mixtral --ranks 3 --mesh tensor=2 --trace",
+            "plan mixtral --ranks 2 --slots 1 --trace"
+        ]
+        .map(refusal),
+        [
+            "[1] error: cannot use F: the trace is of another model: it has 2 of 4 experts in 2 layers, not 2 of 8 experts in 1 layers",
+            "[1] error: `mesh`: it needs a multiple of 2 ranks, but there are 3",
+            "[1] error: `slots`: each of 2 shards can hold 2 to 4 of the 4 experts",
+        ]
+    );
+    if has_mpi() {
+        let planned = parse(cli.mpirun(&[(3, &format!("{} --placement {}", eval("mixtral"), placement.display()))]));
+        assert_same_logprobs(&planned, &cli.json(&eval("mixtral"), &[]));
+    }
+}
