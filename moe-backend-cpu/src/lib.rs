@@ -56,7 +56,7 @@ impl Backend for Cpu {
 
     fn supports(&self, op: &Op) -> bool {
         // These are a small share of their models' work, and their lowerings already run on this processor.
-        !matches!(op, Op::PoolBlocks(_) | Op::BiasedAttention(_))
+        !matches!(op, Op::PoolBlocks(_) | Op::BiasedAttention(_) | Op::Training(_))
     }
 
     fn alloc(&self, bytes: usize) -> Result<Buffer> {

@@ -87,13 +87,23 @@ impl MoeLayer {
     pub fn update(&mut self, cx: &Cx, traces: &[RouteTrace]) -> Result<Load> {
         let mut load = Load::default();
         for trace in traces.iter().filter(|trace| trace.is_training) {
-            self.router.observe(cx, trace)?;
-            load += &trace.load(cx)?;
+            load += &self.observe(cx, trace)?;
         }
-        if !load.chosen.is_empty() {
-            self.balancers.iter_mut().try_for_each(|balancer| balancer.update(cx, &load.chosen))?;
+        self.balance(cx, &load).map(|()| load)
+    }
+
+    /// The first half of [`update`](Self::update), for one micro-batch: the router learns. Returns the load.
+    pub fn observe(&self, cx: &Cx, trace: &RouteTrace) -> Result<Load> {
+        self.router.observe(cx, trace)?;
+        trace.load(cx)
+    }
+
+    /// The second half, given the load of all micro-batches and ranks: the balancers learn.
+    pub fn balance(&mut self, cx: &Cx, load: &Load) -> Result<()> {
+        if load.chosen.is_empty() {
+            return Ok(());
         }
-        Ok(load)
+        self.balancers.iter_mut().try_for_each(|balancer| balancer.update(cx, &load.chosen))
     }
 }
 

@@ -138,7 +138,7 @@ mod trace;
 
 pub use backend::{Backend, Device, Replay};
 pub use balancer::Balancer;
-pub use cx::{Cx, Fusion};
+pub use cx::{Adjoint, Cx, Fusion, Watcher};
 pub use dense::Dense;
 pub use dispatcher::{DispatchInput, Dispatched, Dispatcher};
 pub use error::{Error, Result};
@@ -151,6 +151,6 @@ pub use plan::Plan;
 pub use random::{Seed, Stream};
 pub use router::{RouteInput, Router, Routing, Scope};
 pub use sample::Draw;
-pub use tensor::{Buffer, CacheType, DType, Element, NONE, PAGE_TOKENS, Tensor};
+pub use tensor::{Buffer, CacheType, DType, Element, NONE, PAGE_TOKENS, Tensor, TensorId};
 pub use tokens::{Among, Layout, Tokens, When};
 pub use trace::{Load, RouteTrace};

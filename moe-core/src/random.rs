@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use crate::{Cx, DType, Result, Tensor};
+use crate::{Cx, DType, Result, Tensor, op::BinaryFn};
 
 /// The randomness of one training pass through one layer.
 #[derive(Debug, Clone, Copy)]
@@ -32,6 +32,15 @@ impl<'a> Seed<'a> {
     /// Standard normal values.
     pub fn normal(self, cx: &Cx, shape: &[usize]) -> Result<Tensor> {
         self.draw(cx, shape, Stream::normal)
+    }
+
+    /// Zeroes each value of `x` with probability `rate`, and scales the others to keep the mean.
+    pub fn drop_out(self, cx: &Cx, x: &Tensor, rate: f32) -> Result<Tensor> {
+        if rate == 0.0 {
+            return Ok(x.clone());
+        }
+        let is_kept = cx.binary(BinaryFn::Greater, &cx.filled(&[1, 1], 1.0 - rate)?, &self.uniform(cx, x.shape())?)?;
+        cx.mul(x, &cx.scale(&is_kept, (1.0 - rate).recip())?)
     }
 
     fn draw(self, cx: &Cx, shape: &[usize], value: fn(Stream) -> f32) -> Result<Tensor> {

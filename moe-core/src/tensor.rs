@@ -1,6 +1,13 @@
 //! Handles to arrays that live on a backend.
 
-use std::{any::Any, fmt, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use crate::{Error, Format, Result, plan::Lease};
 
@@ -51,9 +58,14 @@ impl CacheType {
 /// A backend's memory. Only the backend that made it knows its type.
 pub type Buffer = Arc<dyn Any + Send + Sync>;
 
+/// Names a tensor with its clones and reshapes. Unlike its memory, it is never used again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TensorId(u64);
+
 /// A counted handle to a contiguous array on a backend. Cloning it copies no data.
 #[derive(Clone)]
 pub struct Tensor {
+    id: TensorId,
     buffer: Buffer,
     dtype: DType,
     shape: Arc<[usize]>,
@@ -64,7 +76,18 @@ pub struct Tensor {
 impl Tensor {
     /// Only this crate makes tensors, so a backend can trust that each buffer is as large as its shape says.
     pub(crate) fn new(buffer: Buffer, dtype: DType, shape: &[usize]) -> Self {
-        Self { buffer, dtype, shape: shape.into(), lease: None }
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self { id: TensorId(NEXT.fetch_add(1, Ordering::Relaxed)), buffer, dtype, shape: shape.into(), lease: None }
+    }
+
+    /// Which tensor it is.
+    pub fn id(&self) -> TensorId {
+        self.id
+    }
+
+    /// The same id, type and shape, with no hold on any memory. No backend accepts it.
+    pub fn without_values(&self) -> Self {
+        Self { buffer: Arc::new(()), lease: None, ..self.clone() }
     }
 
     /// What the tensor holds.

@@ -121,7 +121,7 @@ impl Executor {
             Op::DeltaRule(op) => self.delta_rule(op),
             Op::SelectEntries(op) => self.select_entries(op),
             Op::SparseAttention(op) => self.sparse_attention(op),
-            Op::PoolBlocks(_) | Op::BiasedAttention(_) => {
+            Op::PoolBlocks(_) | Op::BiasedAttention(_) | Op::Training(_) => {
                 Err(Error::Unsupported { backend: "cpu".into(), what: op.name().into() })
             }
         }

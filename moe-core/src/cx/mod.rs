@@ -3,8 +3,12 @@
 mod lower;
 mod memory;
 mod ops;
+mod training;
+mod watch;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use watch::{Adjoint, Watcher};
 
 use crate::{
     CheckedOp, Device, Op, Plan, Result, Tensor,
@@ -23,6 +27,8 @@ pub struct Cx {
     fusion: Fusion,
     pool: Arc<Pool>,
     recording: Option<Arc<Mutex<Vec<Step>>>>,
+    /// The last one sees an op first.
+    watchers: Arc<[Arc<dyn Watcher>]>,
 }
 
 /// Whether composite ops reach the backend.
@@ -37,7 +43,8 @@ pub enum Fusion {
 impl Cx {
     /// An eager context with exact products and fusion on.
     pub fn new(backend: Device) -> Self {
-        Self { backend, precision: Precision::Exact, fusion: Fusion::On, pool: Arc::default(), recording: None }
+        let (pool, watchers) = Default::default();
+        Self { backend, precision: Precision::Exact, fusion: Fusion::On, pool, recording: None, watchers }
     }
 
     /// The same context, with another setting for the products that it issues.
@@ -68,12 +75,15 @@ impl Cx {
         let recorder = fresh(Some(Arc::default()));
         let outputs = body(&recorder)?;
         let steps = recorder.steps().map(|mut steps| std::mem::take(&mut *steps)).unwrap_or_default();
-        Ok((Plan::compile(fresh(None), steps)?, outputs))
+        Ok((Plan::compile(fresh(None).unwatched(), steps)?, outputs))
     }
 
     /// Issues an op whose outputs the caller has allocated. The methods named after ops are usually shorter.
     pub fn issue(&self, op: impl Into<Op>) -> Result<()> {
         let op = CheckedOp::new(op)?;
+        if let Some(watcher) = self.watchers.last() {
+            return watcher.take(self, op.into_inner());
+        }
         if op.is_composite() && (self.fusion == Fusion::Off || !self.backend.supports(&op)) {
             return lower::lower(self, op.into_inner());
         }
@@ -95,12 +105,13 @@ impl Cx {
         outputs: &[&Tensor],
         mut work: impl FnMut(&Cx, &[Tensor], &[Tensor]) -> Result<()> + Send + 'static,
     ) -> Result<()> {
+        self.notify(inputs, outputs, None);
         let [inputs, outputs] = [inputs, outputs].map(|tensors| {
             let mut tensors: Vec<Tensor> = tensors.iter().copied().cloned().collect();
             tensors.iter_mut().for_each(|tensor| self.pool.release(tensor));
             tensors
         });
-        let Some(mut steps) = self.steps() else { return work(self, &inputs, &outputs) };
+        let Some(mut steps) = self.steps() else { return work(&self.unwatched(), &inputs, &outputs) };
         steps.push(Step::Host { work: Box::new(work), inputs, outputs });
         Ok(())
     }

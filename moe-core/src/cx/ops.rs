@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl Cx {
-    fn output<O: Into<Op>>(&self, dtype: DType, shape: &[usize], op: impl FnOnce(Tensor) -> O) -> Result<Tensor> {
+    pub(super) fn output<O: Into<Op>>(&self, dtype: DType, shape: &[usize], op: impl FnOnce(Tensor) -> O) -> Result<Tensor> {
         let out = self.temporary(dtype, shape)?;
         self.issue(op(out.clone()))?;
         Ok(out)
@@ -49,7 +49,8 @@ impl Cx {
 
     /// The softmax of each row.
     pub fn softmax(&self, x: &Tensor) -> Result<Tensor> {
-        let shifted = self.binary(BinaryFn::Sub, x, &self.reduce(Reduction::Max, x)?)?;
+        // The shift changes nothing, so it needs no gradient.
+        let shifted = self.binary(BinaryFn::Sub, x, &self.unwatched().reduce(Reduction::Max, x)?)?;
         let mass = self.unary(UnaryFn::Exp, &shifted)?;
         self.binary(BinaryFn::Div, &mass, &self.reduce(Reduction::Sum, &mass)?)
     }
@@ -104,18 +105,9 @@ impl Cx {
         }
     }
 
-    /// See [`Gating`].
+    /// See [`Gate`].
     pub fn gate(&self, gating: Gating, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        let Gating { activation, limit, up_offset } = gating;
-        let (mut gate, mut up) = (gate.clone(), up.clone());
-        if limit.is_finite() {
-            gate = self.unary(UnaryFn::Clamp { min: f32::NEG_INFINITY, max: limit }, &gate)?;
-            up = self.unary(UnaryFn::Clamp { min: -limit, max: limit }, &up)?;
-        }
-        if up_offset != 0.0 {
-            up = self.unary(UnaryFn::Affine { scale: 1.0, offset: up_offset }, &up)?;
-        }
-        self.mul(&self.unary(UnaryFn::Activate(activation), &gate)?, &up)
+        self.output(F32, gate.shape(), |out| Gate { gating, gate: gate.clone(), up: up.clone(), out })
     }
 
     /// Gated feed-forward networks on rows sorted by expert.
@@ -278,7 +270,7 @@ impl Cx {
 }
 
 /// The shape of `x` with another last axis.
-fn with_cols(x: &Tensor, cols: usize) -> Vec<usize> {
+pub(super) fn with_cols(x: &Tensor, cols: usize) -> Vec<usize> {
     let leading = x.shape().split_last().map_or(&[][..], |(_, leading)| leading);
     [leading, &[cols]].concat()
 }

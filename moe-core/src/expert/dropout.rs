@@ -3,7 +3,7 @@
 use super::{Bank, Expert, ParamSpec, TwoLayer, sort_and_combine};
 use crate::{
     Cx, Result, Routing, Seed, Tensor,
-    op::{BinaryFn, Groups},
+    op::Groups,
     setting,
 };
 
@@ -31,10 +31,8 @@ impl<E: TwoLayer> Expert for Dropout<E> {
 
     fn forward(&self, cx: &Cx, bank: &Bank, rows: &Tensor, groups: &Groups, training: Option<Seed>) -> Result<Tensor> {
         let Some(seed) = self.seed(training) else { return self.expert.forward(cx, bank, rows, groups, training) };
-        let (hidden, kept_share) = (self.expert.hidden(cx, bank, rows, groups)?, 1.0 - self.rate);
-        let is_kept =
-            cx.binary(BinaryFn::Greater, &cx.filled(&[1, 1], kept_share)?, &seed.uniform(cx, hidden.shape())?)?;
-        cx.grouped_linear(&cx.mul(&hidden, &cx.scale(&is_kept, kept_share.recip())?)?, bank.get("down")?, groups)
+        let hidden = seed.drop_out(cx, &self.expert.hidden(cx, bank, rows, groups)?, self.rate)?;
+        cx.grouped_linear(&hidden, bank.get("down")?, groups)
     }
 
     fn mix(&self, cx: &Cx, bank: &Bank, x: &Tensor, routing: &Routing, training: Option<Seed>) -> Result<Tensor> {

@@ -30,6 +30,29 @@ impl Activation {
             Self::QuickGelu => x * sigmoid(1.702 * x),
         }
     }
+
+    /// The `[linear, cubic]` for which it is `x * sigmoid(x * (linear + cubic * x²))`, if there are any.
+    #[inline]
+    pub fn sigmoid_factors(self) -> Option<[f32; 2]> {
+        match self {
+            Self::Silu => Some([1.0, 0.0]),
+            Self::QuickGelu => Some([1.702, 0.0]),
+            Self::GeluTanh => Some([1.595_769_2, 1.595_769_2 * 0.044_715]),
+            Self::Relu | Self::Gelu => None,
+        }
+    }
+
+    /// The derivative at `x`.
+    pub fn slope(self, x: f32) -> f32 {
+        match self.sigmoid_factors() {
+            Some([linear, cubic]) => {
+                let opening = sigmoid(x * (linear + cubic * x * x));
+                opening + x * opening * (1.0 - opening) * (linear + 3.0 * cubic * x * x)
+            }
+            None if self == Self::Relu => f32::from(x > 0.0),
+            None => 0.5 * libm::erfcf(-x * std::f32::consts::FRAC_1_SQRT_2) + x * 0.398_942_3 * (-0.5 * x * x).exp(),
+        }
+    }
 }
 
 /// How a gated linear unit joins its halves: `activation(min(gate, limit)) * (clamp(up, ±limit) + up_offset)`.
@@ -53,6 +76,13 @@ impl Gating {
     pub fn apply(self, gate: f32, up: f32) -> f32 {
         let gate = if gate > self.limit { self.limit } else { gate };
         self.activation.apply(gate) * (clamp(up, -self.limit, self.limit) + self.up_offset)
+    }
+
+    /// The derivatives of that, by `gate` and by `up`.
+    pub fn slopes(self, gate: f32, up: f32) -> [f32; 2] {
+        let (held, factor) = (clamp(gate, f32::NEG_INFINITY, self.limit), clamp(up, -self.limit, self.limit) + self.up_offset);
+        let [by_gate, by_up] = [self.activation.slope(held) * factor, self.activation.apply(held)];
+        [if gate > self.limit { 0.0 } else { by_gate }, if up.abs() > self.limit { 0.0 } else { by_up }]
     }
 }
 

@@ -16,6 +16,7 @@ mod index;
 mod operands;
 mod recurrent;
 mod sparse;
+mod training;
 
 use std::{ops::Deref, sync::Arc};
 
@@ -28,6 +29,7 @@ pub use index::*;
 pub use operands::Access;
 pub use recurrent::*;
 pub use sparse::*;
+pub use training::*;
 
 use crate::{Error, Result, plan::Pool};
 
@@ -41,9 +43,9 @@ macro_rules! ops {
                 matches!(self, $(Self::$composite(_))|*) || self.is_specialized()
             }
 
-            /// Whether it is a composite that only a few model families use. These are lowered on the host.
+            /// Whether it is a composite that only a few model families use, or only training. These are lowered on the host.
             pub fn is_specialized(&self) -> bool {
-                matches!(self, $(Self::$specialized(_))|*)
+                matches!(self, $(Self::$specialized(_))|* | Self::Training(_))
             }
         }
     };
@@ -52,6 +54,8 @@ macro_rules! ops {
         #[derive(Debug, Clone)]
         pub enum Op {
             $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name),)*
+            /// See [`Training`].
+            Training(Training),
         }
 
         impl Op {
@@ -59,6 +63,7 @@ macro_rules! ops {
             pub fn name(&self) -> &'static str {
                 match self {
                     $(Self::$name(_) => stringify!($name),)*
+                    Self::Training(op) => op.name(),
                 }
             }
         }

@@ -50,6 +50,43 @@ impl<'a> List<'a> {
     fn attention(self, Attention { q, keys, values, sequences, scoring, out }: &'a mut Attention) -> Self {
         self.read([q, keys]).read(values).sequences(sequences).read(&mut scoring.sinks).write([out])
     }
+
+    fn row_attention(self, op: &'a mut RowAttention, output: Access) -> Self {
+        let RowAttention { q, keys, values, visible, scoring, bias, precision: _, out } = op;
+        let (Visible::Own(visible) | Visible::Listed(visible)) = visible;
+        self.read([q, keys, values, visible]).read(&mut scoring.sinks).read(bias).with(output, [out])
+    }
+
+    fn training(self, op: &'a mut Training) -> Self {
+        match op {
+            Training::Product(Product { x, weight, is_transposed: _, offsets, plus, precision: _, out }) => {
+                self.read([x, weight]).read(offsets).read(plus).write([out])
+            }
+            Training::OuterProduct(OuterProduct { a, b, offsets: third, precision: _, out })
+            | Training::Scatter(Scatter { x: a, rows: b, weights: third, out }) => self.read([a, b]).read(third).write([out]),
+            Training::RowDots(RowDots { x, table, rows, out }) => self.read([x, table, rows]).write([out]),
+            Training::Gate(Gate { gating: _, gate, up, out }) => self.read([gate, up]).write([out]),
+            Training::GateGrad(GateGrad { gating: _, gate, up, d_out, d_gate, d_up }) => {
+                self.read([gate, up, d_out]).write([d_gate, d_up])
+            }
+            Training::NormGrad(NormGrad { norm, x, d_out, plus, d_x, d_weight }) => {
+                self.read([x, d_out]).norm(norm).read(plus).write([d_x, d_weight])
+            }
+            Training::RowAttention(op) => self.row_attention(op, Access::Write),
+            Training::RowAttentionGrad(RowAttentionGrad { attention, d_out, d_q, d_keys, d_values, d_sinks, d_bias }) => {
+                let list = self.row_attention(attention, Access::Read).read([d_out]);
+                list.write([d_q, d_keys, d_values, d_sinks]).write(d_bias)
+            }
+            Training::CrossEntropy(CrossEntropy { logits, targets, scale, losses, d_logits }) => {
+                self.read([logits, targets, scale]).write([losses, d_logits])
+            }
+            Training::SumSquares(SumSquares { x, plus, out }) => self.read([x]).read(plus).write([out]),
+            Training::Blend(Blend { x, factors, target }) => self.read([x, factors]).with(Access::Update, [target]),
+            Training::AdamStep(AdamStep { gradient, factors, mean, square, parameter }) => {
+                self.read([gradient, factors]).with(Access::Update, [mean, square, parameter])
+            }
+        }
+    }
 }
 
 impl Op {
@@ -129,6 +166,7 @@ impl Op {
                     .write([out])
             }
             Self::BiasedAttention(BiasedAttention { attention, bias }) => list.read([bias]).attention(attention),
+            Self::Training(op) => list.training(op),
         };
         list.0
     }

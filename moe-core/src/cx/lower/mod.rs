@@ -1,7 +1,9 @@
 //! What each composite op means, in other ops.
 
 mod recurrent;
+mod row_attention;
 mod sparse;
+mod training;
 
 use std::ops::Range;
 
@@ -22,6 +24,7 @@ pub(super) fn lower(cx: &Cx, op: Op) -> Result<()> {
         Op::SelectEntries(op) => sparse::select_entries(cx, op),
         Op::SparseAttention(op) => sparse::sparse_attention(cx, op),
         Op::BiasedAttention(op) => sparse::biased_attention(cx, op),
+        Op::Training(op) => training::lower(cx, op),
         primitive => cx.issue(primitive),
     }
 }

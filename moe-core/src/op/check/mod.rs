@@ -17,6 +17,8 @@ macro_rules! require {
     }};
 }
 
+mod training;
+
 /// A weight's shape as `[matrices, rows, cols]`.
 pub fn matrix_dims(weight: &Tensor) -> [usize; 3] {
     let mut axes = weight.shape().iter().rev().copied();
@@ -158,7 +160,10 @@ fn attention(Attention { q, keys, values, sequences, scoring, out }: &Attention)
     };
     let expected = [tokens, query_heads, value_width];
     require!(heads("out", out)? == expected, "out must be {expected:?}, not {out:?}");
-    layout(sequences, tokens)?;
+    layout(sequences, tokens).and(scores(scoring, query_heads))
+}
+
+fn scores(scoring: &Scoring, query_heads: usize) -> Checked {
     require!(!matches!(scoring.span, Span::Window(0) | Span::Chunk(0)), "a span cannot be empty");
     require!(scoring.soft_cap.is_none_or(|cap| cap > 0.0), "a soft cap must be positive");
     scoring.sinks.iter().try_for_each(|sinks| counted("sinks", sinks, F32, query_heads))
@@ -319,6 +324,7 @@ fn shapes(op: &Op) -> Checked {
             require!(op.scoring.soft_cap.is_none() && op.scoring.sinks.is_none(), "it has no cap and no sinks");
             shaped("bias", bias, F32, [op.q.shape()[1], bias.cols().max(1)])
         }
+        Op::Training(op) => training::shapes(op),
     }
 }
 

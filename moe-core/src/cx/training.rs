@@ -1,0 +1,47 @@
+//! The methods of the training ops that are issued from several places.
+
+use super::{Cx, ops::with_cols};
+use crate::{DType::F32, Result, Tensor, op::*};
+
+impl Cx {
+    /// See [`Product`].
+    pub fn product(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        is_transposed: bool,
+        offsets: Option<&Tensor>,
+        plus: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let shape = with_cols(x, matrix_dims(weight)[1 + usize::from(is_transposed)]);
+        let (x, weight, offsets, precision) = (x.clone(), weight.clone(), offsets.cloned(), self.precision);
+        let plus = plus.map(|plus| plus.reshape(&shape)).transpose()?;
+        self.output(F32, &shape, |out| Product { x, weight, is_transposed, offsets, plus, precision, out })
+    }
+
+    /// See [`OuterProduct`].
+    pub fn outer_product(&self, a: &Tensor, b: &Tensor, offsets: Option<&Tensor>) -> Result<Tensor> {
+        let shape = [offsets.map_or(1, |offsets| offsets.len().saturating_sub(1)), a.cols(), b.cols()];
+        let (a, b, offsets, precision) = (a.clone(), b.clone(), offsets.cloned(), self.precision);
+        self.output(F32, &shape, |out| OuterProduct { a, b, offsets, precision, out })
+    }
+
+    /// See [`Scatter`]. The result has `count` rows.
+    pub fn scatter(&self, x: &Tensor, rows: &Tensor, weights: Option<&Tensor>, count: usize) -> Result<Tensor> {
+        let (shape, weights) = ([count, x.cols()], weights.cloned());
+        self.output(F32, &shape, |out| Scatter { x: x.clone(), rows: rows.clone(), weights, out })
+    }
+
+    /// See [`CrossEntropy`]. Returns the losses, then their gradient.
+    pub fn cross_entropy(&self, logits: &Tensor, targets: &Tensor, scale: &Tensor) -> Result<[Tensor; 2]> {
+        let losses = self.temporary(F32, &[logits.rows(), 1])?;
+        let d_logits = self.output(F32, logits.shape(), |d_logits| CrossEntropy {
+            logits: logits.clone(),
+            targets: targets.clone(),
+            scale: scale.clone(),
+            losses: losses.clone(),
+            d_logits,
+        })?;
+        Ok([losses, d_logits])
+    }
+}
