@@ -55,8 +55,12 @@ impl Backend for Cpu {
     }
 
     fn supports(&self, op: &Op) -> bool {
-        // These are a small share of their models' work, and their lowerings already run on this processor.
-        !matches!(op, Op::PoolBlocks(_) | Op::BiasedAttention(_) | Op::Training(_))
+        match op {
+            // These are a small share of their models' work, and their lowerings already run on this processor.
+            Op::PoolBlocks(_) | Op::BiasedAttention(_) => false,
+            Op::Training(op) => ops::training::supports(op),
+            _ => true,
+        }
     }
 
     fn alloc(&self, bytes: usize) -> Result<Buffer> {

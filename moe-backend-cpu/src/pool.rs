@@ -140,7 +140,22 @@ impl Pool {
         self.for_each_row(scratch, rows, cols, |row, scratch| task(row, unsafe { out.row(row, cols) }, scratch));
     }
 
-    /// The same without scratch.
+    /// Calls `task(range, parts)` for each run of `run` values, the last perhaps shorter, of some slices of one length.
+    pub fn for_runs<const N: usize>(
+        &mut self,
+        outs: [&mut [f32]; N],
+        run: usize,
+        task: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
+    ) {
+        let (len, outs) = (outs[0].len(), outs.map(Disjoint::new));
+        self.for_each_row(&mut [(); crate::MAX_THREADS], len.div_ceil(run), run * N, |index, ()| {
+            let range = index * run..len.min((index + 1) * run);
+            // SAFETY: each run is visited once.
+            task(range.clone(), outs.each_ref().map(|out| unsafe { out.part(range.clone()) }));
+        });
+    }
+
+    /// [`Self::for_rows_with`] without scratch.
     pub fn for_rows<T: Send>(&mut self, out: &mut [T], cols: usize, task: impl Fn(usize, &mut [T]) + Sync) {
         self.for_rows_with(&mut [(); crate::MAX_THREADS], out, cols, |row, values, ()| task(row, values));
     }
@@ -235,13 +250,19 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
+    /// Where a part starts, for tasks whose parts interleave.
+    #[inline(always)]
+    pub fn address(&self, range: Range<usize>) -> *mut T {
+        assert!(range.start <= range.end && range.end <= self.len, "a part lies inside its slice");
+        self.start.wrapping_add(range.start)
+    }
+
     /// # Safety
     /// No other part in use may overlap this one.
     #[inline(always)]
     pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
-        assert!(range.start <= range.end && range.end <= self.len, "a part lies inside its slice");
         // SAFETY: in bounds, and exclusive by the caller's promise.
-        unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+        unsafe { slice::from_raw_parts_mut(self.address(range.clone()), range.len()) }
     }
 
     /// # Safety

@@ -7,7 +7,9 @@
 pub mod attention;
 pub mod cache;
 mod float;
+pub mod gemm;
 pub mod gguf;
+pub mod gradients;
 pub mod inputs;
 mod latent;
 pub mod product;

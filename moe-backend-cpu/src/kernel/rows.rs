@@ -37,7 +37,7 @@ impl NormRow<'_> {
 
 /// The sum of `(x - centre)^POWER`, for a power of 1 or 2.
 #[inline(always)]
-fn sum_of_powers<S: Simd, const POWER: i32>(simd: S, x: &[f32], centre: f32) -> f32 {
+pub fn sum_of_powers<S: Simd, const POWER: i32>(simd: S, x: &[f32], centre: f32) -> f32 {
     const CHAINS: usize = 4;
     let mut sums = [simd.splat(0.0); CHAINS];
     let mut chunks = x.chunks_exact(CHAINS * S::LANES);

@@ -28,7 +28,7 @@ pub struct IntegerTile<'a, const BITS: usize, const STRIPS: usize>(Matrix<'a>);
 impl<'a, const BITS: usize, const STRIPS: usize> IntegerTile<'a, BITS, STRIPS> {
     const TILE_BYTES: usize = ROWS * GROUP * BITS / 8;
     /// The steps that are packed together, and the lines that they fill.
-    const PACKED: (usize, usize) = match BITS {
+    pub(super) const PACKED: (usize, usize) = match BITS {
         4 => (2, 1),
         6 => (4, 3),
         _ => (1, 1),

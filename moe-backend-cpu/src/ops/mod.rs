@@ -9,6 +9,7 @@ mod recurrent;
 mod rotary;
 mod select;
 mod sparse;
+pub mod training;
 
 use std::ops::Range;
 
@@ -49,6 +50,7 @@ struct Scratch {
     outputs: Outputs,
     floats: Vec<f32>,
     selection: select::Scratch,
+    gemm: crate::kernel::gemm::Scratch,
     attention: crate::kernel::attention::Scratch,
 }
 
@@ -121,7 +123,8 @@ impl Executor {
             Op::DeltaRule(op) => self.delta_rule(op),
             Op::SelectEntries(op) => self.select_entries(op),
             Op::SparseAttention(op) => self.sparse_attention(op),
-            Op::PoolBlocks(_) | Op::BiasedAttention(_) | Op::Training(_) => {
+            Op::Training(op) => self.train(op),
+            Op::PoolBlocks(_) | Op::BiasedAttention(_) => {
                 Err(Error::Unsupported { backend: "cpu".into(), what: op.name().into() })
             }
         }

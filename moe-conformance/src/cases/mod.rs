@@ -16,6 +16,7 @@ mod recurrent;
 mod route;
 mod sample;
 mod sparse;
+mod training;
 
 use moe_core::{
     CacheType, Device,
@@ -52,6 +53,7 @@ pub fn required(device: &Device) -> Suite {
         recurrent::add,
         sparse::add,
         sample::add,
+        training::add,
         known::add,
         layer::add,
         // Last, because on a GPU a stray access fails everything after it.

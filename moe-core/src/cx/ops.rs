@@ -8,7 +8,12 @@ use crate::{
 };
 
 impl Cx {
-    pub(super) fn output<O: Into<Op>>(&self, dtype: DType, shape: &[usize], op: impl FnOnce(Tensor) -> O) -> Result<Tensor> {
+    pub(super) fn output<O: Into<Op>>(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        op: impl FnOnce(Tensor) -> O,
+    ) -> Result<Tensor> {
         let out = self.temporary(dtype, shape)?;
         self.issue(op(out.clone()))?;
         Ok(out)

@@ -1,11 +1,7 @@
 //! Expert dropout.
 
 use super::{Bank, Expert, ParamSpec, TwoLayer, sort_and_combine};
-use crate::{
-    Cx, Result, Routing, Seed, Tensor,
-    op::Groups,
-    setting,
-};
+use crate::{Cx, Result, Routing, Seed, Tensor, op::Groups, setting};
 
 /// In training, zeroes each hidden unit with probability `rate` and scales the others to keep the mean.
 ///

@@ -63,7 +63,9 @@ impl<'a> List<'a> {
                 self.read([x, weight]).read(offsets).read(plus).write([out])
             }
             Training::OuterProduct(OuterProduct { a, b, offsets: third, precision: _, out })
-            | Training::Scatter(Scatter { x: a, rows: b, weights: third, out }) => self.read([a, b]).read(third).write([out]),
+            | Training::Scatter(Scatter { x: a, rows: b, weights: third, out }) => {
+                self.read([a, b]).read(third).write([out])
+            }
             Training::RowDots(RowDots { x, table, rows, out }) => self.read([x, table, rows]).write([out]),
             Training::Gate(Gate { gating: _, gate, up, out }) => self.read([gate, up]).write([out]),
             Training::GateGrad(GateGrad { gating: _, gate, up, d_out, d_gate, d_up }) => {
@@ -73,7 +75,15 @@ impl<'a> List<'a> {
                 self.read([x, d_out]).norm(norm).read(plus).write([d_x, d_weight])
             }
             Training::RowAttention(op) => self.row_attention(op, Access::Write),
-            Training::RowAttentionGrad(RowAttentionGrad { attention, d_out, d_q, d_keys, d_values, d_sinks, d_bias }) => {
+            Training::RowAttentionGrad(RowAttentionGrad {
+                attention,
+                d_out,
+                d_q,
+                d_keys,
+                d_values,
+                d_sinks,
+                d_bias,
+            }) => {
                 let list = self.row_attention(attention, Access::Read).read([d_out]);
                 list.write([d_q, d_keys, d_values, d_sinks]).write(d_bias)
             }

@@ -69,6 +69,15 @@ pub enum Traces {
     On,
 }
 
+/// What makes a pass one of training.
+#[derive(Debug, Clone, Copy)]
+pub struct Training<'a> {
+    /// Its randomness, as [`Seed::new`](moe_core::Seed::new) takes it.
+    pub words: &'a Tensor,
+    /// The share of each block's output that is zeroed.
+    pub dropout: f32,
+}
+
 /// The routing of each Mixture-of-Experts block, and the number of its layer.
 pub type Routes = Vec<(usize, RouteTrace)>;
 

@@ -38,7 +38,7 @@ impl FeedForward {
     /// `[T, D]` to `[T, D]`, and how it was routed.
     pub fn forward(&self, cx: &Cx, tokens: Tokens) -> Result<(Tensor, Option<RouteTrace>)> {
         match self {
-            Self::Dense(dense) => Ok((dense.forward(cx, tokens.x)?, None)),
+            Self::Dense(dense) => Ok((dense.forward_with(cx, tokens.x, tokens.training)?, None)),
             Self::Moe(moe) => moe.forward(cx, tokens).map(|(output, trace)| (output, Some(trace))),
         }
     }

@@ -17,13 +17,13 @@ mod strategies;
 
 use std::ops::Range;
 
-pub use batch::{Batch, LogitRows, Output, Placement, Routes, Traces};
+pub use batch::{Batch, LogitRows, Output, Placement, Routes, Traces, Training};
 pub use cache::KvCache;
 use encoder::Encoder;
 pub use feed_forward::FeedForward;
 pub use layer::{Layer, Mixing};
 pub use mixer::{Goal, Mixer, Pass};
-use moe_core::{Cx, Dispatcher, Error, MoeLayer, Result, Scope, Tensor, Tokens, op::Linear};
+use moe_core::{Cx, Dispatcher, Error, MoeLayer, Result, Scope, Seed, Tensor, Tokens, op::Linear};
 use parts::Parts;
 use position::PositionTables;
 pub use position::Positions;
@@ -122,6 +122,12 @@ impl Model {
         Ok(Output { logits: features.map(|x| cx.linear(&x, &self.head)).transpose()?, routes })
     }
 
+    /// The same with noise, dropout and the strategies' ways of training. It always has traces.
+    pub fn forward_in_training(&self, cx: &Cx, batch: &Batch, cache: &KvCache, training: Training) -> Result<Output> {
+        let (features, routes) = self.pass(cx, batch, cache, Traces::On, Some(training))?;
+        Ok(Output { logits: features.map(|x| cx.linear(&x, &self.head)).transpose()?, routes })
+    }
+
     /// [`forward`](Self::forward) up to the output head: its input `[R, D]` in place of the logits.
     pub fn features(
         &self,
@@ -130,10 +136,21 @@ impl Model {
         cache: &KvCache,
         traces: Traces,
     ) -> Result<(Option<Tensor>, Routes)> {
+        self.pass(cx, batch, cache, traces, None)
+    }
+
+    fn pass(
+        &self,
+        cx: &Cx,
+        batch: &Batch,
+        cache: &KvCache,
+        traces: Traces,
+        training: Option<Training>,
+    ) -> Result<(Option<Tensor>, Routes)> {
         if self.layers.len() < self.spec.layers.len() {
             return Err(Error::operands("forward", "this is one stage of a model; use `forward_stage`"));
         }
-        self.through_layers(cx, self.embed(cx, &batch.ids, &batch.sequences.positions)?, batch, cache, traces)
+        self.through_layers(cx, self.embed(cx, &batch.ids, &batch.sequences.positions)?, batch, cache, traces, training)
     }
 
     /// Returns the head's input, or the stream if a stage follows.
@@ -144,6 +161,7 @@ impl Model {
         batch: &Batch,
         cache: &KvCache,
         traces: Traces,
+        training: Option<Training>,
     ) -> Result<(Option<Tensor>, Routes)> {
         let pass = Pass { batch, positions: &self.positions.at(cx, &batch.sequences.positions)? };
         let mut routes = Vec::new();
@@ -155,7 +173,11 @@ impl Model {
             let (mut ids, mut starts) = (&batch.ids, Some(&batch.sequences.starts));
             let narrow_to = if can_stop_early && index + 1 == self.layers.len() { wanted } else { &LogitRows::All };
             let goal = if matches!(narrow_to, LogitRows::None) { Goal::Cache } else { Goal::Output };
-            let cache = cache.layer(index)?;
+            let (cache, seed) = (cache.layer(index)?, training.map(|training| Seed::new(training.words, self.first_layer + index)));
+            let thin = |block: &str, output: Tensor| match seed.zip(training) {
+                Some((seed, training)) => seed.fork(block).drop_out(cx, &output, training.dropout),
+                None => Ok(output),
+            };
 
             let x = stream.read(cx, &attention.link)?;
             let Some(mut found) = attention.mixer.mix(cx, x, pass, cache, goal)? else { return Ok((None, routes)) };
@@ -164,7 +186,7 @@ impl Model {
                 stream.keep(cx, rows)?;
                 (ids, starts, wanted) = (their_ids, None, &LogitRows::All);
             }
-            stream.write(cx, &attention.link, cx.linear(&found, &attention.output)?)?;
+            stream.write(cx, &attention.link, thin("attention", cx.linear(&found, &attention.output)?)?)?;
             drop(found);
 
             if let Some(Mixing { link, mixer, output }) = cross {
@@ -174,9 +196,9 @@ impl Model {
 
             let x = stream.read(cx, feed_forward_link)?;
             let mut tokens = Tokens::new(&x);
-            (tokens.ids, tokens.starts) = (Some(ids), starts);
+            (tokens.ids, tokens.starts, tokens.training) = (Some(ids), starts, seed);
             let (output, trace) = feed_forward.forward(cx, tokens)?;
-            stream.write(cx, feed_forward_link, output)?;
+            stream.write(cx, feed_forward_link, thin("feed forward", output)?)?;
             routes.extend(trace.filter(|_| traces == Traces::On).map(|trace| (self.first_layer + index, trace)));
         }
         if !self.is_last_stage() {

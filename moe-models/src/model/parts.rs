@@ -8,22 +8,9 @@ use moe_core::{
 };
 
 use crate::{
-    Error, ModelSpec, Param, Result, Role, WeightSource,
+    ModelSpec, Param, Result, WeightSource,
     spec::{NormSpec, Part, Term},
 };
-
-/// Every parameter reaches the backend through here.
-fn load_param(cx: &Cx, source: &dyn WeightSource, param: &Param) -> Result<Tensor> {
-    let matrices = source.matrices(param)?;
-    if matrices.len() != param.count || matrices.iter().any(|matrix| [matrix.rows(), matrix.cols()] != param.shape) {
-        return Err(Error::tensor(param.id, format!("must be {} matrices of {:?}", param.count, param.shape)));
-    }
-    if param.role != Role::Vector {
-        return Ok(cx.load(&matrices)?);
-    }
-    let values: Vec<f32> = matrices.iter().flat_map(|matrix| matrix.decode()).collect();
-    Ok(cx.tensor(&[param.count * param.shape[0], param.shape[1]], &values)?)
-}
 
 /// The loaded parameters of one layer, or those outside the layers.
 pub struct Parts<'a> {
@@ -34,7 +21,7 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     pub fn load(cx: &'a Cx, spec: &'a ModelSpec, source: &dyn WeightSource, params: &[Param]) -> Result<Self> {
-        let load = |param: &Param| Ok(((param.id.part, param.id.term), load_param(cx, source, param)?));
+        let load = |param: &Param| Ok(((param.id.part, param.id.term), source.tensor(cx, param)?));
         Ok(Self { cx, spec, tensors: params.iter().map(load).collect::<Result<_>>()? })
     }
 

@@ -40,7 +40,7 @@ impl Model {
             (Some(residual), 1..) => Stream::resume(&self.spec, residual),
             _ => return Err(Error::operands("forward", "each stage but the first takes a stream")),
         };
-        let (result, routes) = self.through_layers(cx, stream, batch, cache, traces)?;
+        let (result, routes) = self.through_layers(cx, stream, batch, cache, traces, None)?;
         let finish = |x: Tensor| if self.is_last_stage() { cx.linear(&x, &self.head) } else { Ok(x) };
         Ok((result.map(finish).transpose()?, routes))
     }

@@ -4,10 +4,10 @@ mod random;
 
 use std::{collections::HashMap, sync::Arc};
 
-use moe_core::{Format, HostMatrix};
+use moe_core::{Cx, Format, HostMatrix, Tensor};
 pub use random::{Copies, RandomWeights};
 
-use crate::{Config, Error, Param, Result, checkpoint::Packing, family, quantize::Recipe, spec::ParamId};
+use crate::{Config, Error, Param, Result, Role, checkpoint::Packing, family, quantize::Recipe, spec::ParamId};
 
 /// Supplies a model's parameters: from a file format, from a generator, or from another source that it changes.
 pub trait WeightSource: Send + Sync {
@@ -22,6 +22,16 @@ pub trait WeightSource: Send + Sync {
             return Err(Error::tensor(param.id, format!("must be {} matrices of {:?}", param.count, param.shape)));
         }
         Ok(matrices)
+    }
+
+    /// The same on a backend: a loaded weight, or plain f32 for a [`Role::Vector`]. A model gets all its own this way.
+    fn tensor(&self, cx: &Cx, param: &Param) -> Result<Tensor> {
+        let matrices = self.checked(param)?;
+        if param.role != Role::Vector {
+            return Ok(cx.load(&matrices)?);
+        }
+        let values: Vec<f32> = matrices.iter().flat_map(|matrix| matrix.decode()).collect();
+        Ok(cx.tensor(&[param.count * param.shape[0], param.shape[1]], &values)?)
     }
 }
 

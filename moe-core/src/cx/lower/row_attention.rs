@@ -73,7 +73,8 @@ impl Operands {
         let (heads, Rule { scale, soft_cap, .. }) = (self.sinks.len(), self.rule);
         let (token, head) = (query / heads, query % heads);
         let pair = |&(row, distance): &(usize, usize)| {
-            let (key, bias) = (row * self.key_heads + head * self.key_heads / heads, [head, distance.min(self.bias.ncols() - 1)]);
+            let (key, bias) =
+                (row * self.key_heads + head * self.key_heads / heads, [head, distance.min(self.bias.ncols() - 1)]);
             let score = scale * dot(self.q.row(query), self.keys.row(key));
             let capped = soft_cap.map_or(score, |cap| cap * (score / cap).tanh());
             let slope = scale * soft_cap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
@@ -98,7 +99,11 @@ pub fn forward(cx: &Cx, op: RowAttention) -> Result<()> {
         let operands = Operands::read(cx, rule, inputs)?;
         let mut out = Array2::<f32>::zeros((operands.q.nrows(), operands.values.ncols()));
         for (query, mut out) in out.rows_mut().into_iter().enumerate() {
-            operands.pairs(query).0.iter().for_each(|pair| out.scaled_add(pair.probability, &operands.values.row(pair.key)));
+            operands
+                .pairs(query)
+                .0
+                .iter()
+                .for_each(|pair| out.scaled_add(pair.probability, &operands.values.row(pair.key)));
         }
         cx.write_array(&outputs[0], out.view())
     })

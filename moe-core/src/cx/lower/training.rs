@@ -51,7 +51,9 @@ fn outer_product(cx: &Cx, OuterProduct { a, b, offsets, precision: _, out }: Out
     let offsets = offsets.map_or_else(|| cx.tensor(&[2], &[0, a.rows() as u32]), Ok)?;
     cx.on_host(&[&a, &b, &offsets], &[&out], |cx, inputs, outputs| {
         let (a, b) = (cx.read_array::<f32>(&inputs[0])?, cx.read_array::<f32>(&inputs[1])?);
-        let groups = sequence_rows(cx, &inputs[2], a.nrows())?.into_iter().map(|rows| s![rows.start..rows.end.max(rows.start), ..]);
+        let groups = sequence_rows(cx, &inputs[2], a.nrows())?
+            .into_iter()
+            .map(|rows| s![rows.start..rows.end.max(rows.start), ..]);
         cx.write(&outputs[0], &groups.flat_map(|rows| a.slice(rows).t().dot(&b.slice(rows))).collect::<Vec<_>>())
     })
 }

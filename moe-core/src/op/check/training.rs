@@ -22,7 +22,9 @@ fn as_long<'a>(first: &'a Tensor, others: impl IntoIterator<Item = &'a Tensor>) 
     others.into_iter().chain([first]).try_for_each(|other| counted("each operand", other, F32, first.len()))
 }
 
-fn row_attention(RowAttention { q, keys, values, visible, scoring, bias, precision: _, out }: &RowAttention) -> Checked {
+fn row_attention(
+    RowAttention { q, keys, values, visible, scoring, bias, precision: _, out }: &RowAttention,
+) -> Checked {
     let ([tokens, query_heads, width], [rows, key_heads, key_width]) = (heads("q", q)?, heads("keys", keys)?);
     require!(key_width == width && query_heads % key_heads == 0, "{q:?} does not fit {keys:?}");
     require!(heads("values", values)?[..2] == [rows, key_heads], "{values:?} does not match {keys:?}");
@@ -64,7 +66,9 @@ pub fn shapes(op: &Training) -> Checked {
             shaped("x", x, F32, [rows.rows(), plain("table", table, F32)?[1]])
         }
         Training::Gate(Gate { gating: _, gate, up, out }) => alike(gate, [up, out]),
-        Training::GateGrad(GateGrad { gating: _, gate, up, d_out, d_gate, d_up }) => alike(gate, [up, d_out, d_gate, d_up]),
+        Training::GateGrad(GateGrad { gating: _, gate, up, d_out, d_gate, d_up }) => {
+            alike(gate, [up, d_out, d_gate, d_up])
+        }
         Training::NormGrad(NormGrad { norm, x, d_out, plus, d_x, d_weight }) => {
             normalizer(norm, norm.weight.len())?;
             require!(x.cols() % norm.weight.len() == 0, "{x:?} is not whole runs of {:?}", norm.weight);
@@ -76,7 +80,10 @@ pub fn shapes(op: &Training) -> Checked {
             let RowAttention { q, keys, values, bias, out, .. } = &**attention;
             require!(bias.is_some() == d_bias.is_some(), "a bias and its gradient go together");
             let pairs = [(out, d_out), (q, d_q), (keys, d_keys), (values, d_values)];
-            pairs.into_iter().chain(bias.iter().zip(d_bias)).try_for_each(|(value, gradient)| alike(value, [gradient]))?;
+            pairs
+                .into_iter()
+                .chain(bias.iter().zip(d_bias))
+                .try_for_each(|(value, gradient)| alike(value, [gradient]))?;
             counted("d_sinks", d_sinks, F32, q.rows())
         }
         Training::CrossEntropy(CrossEntropy { logits, targets, scale, losses, d_logits }) => {

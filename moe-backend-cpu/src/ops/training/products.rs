@@ -1,0 +1,109 @@
+//! Products with a weight, with its transpose, and of two activations.
+
+use std::ops::Range;
+
+use moe_core::{DType, Result, Tensor, op::*};
+
+use crate::{
+    kernel::gemm::{self, Gemm, Operand, Start, Target},
+    memory::{input, optional_input, output},
+    ops::{Executor, ranges},
+    pool::Disjoint,
+    weights::Weight,
+};
+
+/// The most rows and columns of a task. Its packed operands and its result fit in a second-level cache.
+const MOST: [usize; 2] = [384, 256];
+
+/// A piece of the result of one group.
+struct Task {
+    group: usize,
+    rows: Range<usize>,
+    cols: Range<usize>,
+}
+
+/// Cuts results with these `rows`, and `cols` columns each, into enough tasks to keep `threads` busy.
+fn tasks(groups: &[Range<usize>], cols: usize, threads: usize) -> Vec<Task> {
+    let (all_rows, col_parts) = (groups.iter().map(Range::len).sum::<usize>(), cols.div_ceil(MOST[1]));
+    let most_rows = (all_rows * col_parts).div_ceil(threads).clamp(8 * gemm::ROWS, MOST[0]);
+    let mut tasks = Vec::new();
+    for (group, rows) in groups.iter().enumerate() {
+        let parts = rows.len().div_ceil(most_rows).max(1);
+        let height = rows.len().div_ceil(parts).next_multiple_of(gemm::ROWS).max(1);
+        for first in rows.clone().step_by(height) {
+            let piece =
+                |col| Task { group, rows: first..rows.end.min(first + height), cols: col..cols.min(col + MOST[1]) };
+            tasks.extend((0..cols).step_by(MOST[1]).map(piece));
+        }
+    }
+    tasks
+}
+
+fn groups(offsets: &Option<Tensor>, rows: usize) -> Result<Vec<Range<usize>>> {
+    Ok(ranges(optional_input::<u32>(offsets.as_ref())?.as_deref().unwrap_or(&[0, rows as u32]), rows).collect())
+}
+
+fn all_rows<'a>(values: &'a [f32], of: &Tensor) -> Operand<'a> {
+    Operand::rows(values, [of.rows(), of.cols()], of.cols())
+}
+
+impl Executor {
+    pub(super) fn product(&mut self, op: &Product) -> Result<()> {
+        let Product { x, weight, is_transposed, offsets, plus, precision, out } = op;
+        let (isa, gemm, [_, height, _], width) =
+            (self.isa, Gemm::new(self.isa, *precision), matrix_dims(weight), out.cols());
+        let (groups, loaded) = (groups(offsets, x.rows())?, Weight::of(weight)?);
+        let plain = optional_input::<f32>(Some(weight).filter(|weight| weight.dtype() == DType::F32))?;
+        let (values, plus, mut out) = (input::<f32>(x)?, optional_input::<f32>(plus.as_ref())?, output::<f32>(out)?);
+        let used = groups.last().map_or(0, |rows| rows.end) * width;
+        match &plus {
+            Some(plus) => out[used..].copy_from_slice(&plus[used..]),
+            None => out[used..].fill(0.0),
+        }
+        let (tasks, out) = (tasks(&groups, width, self.pool.threads()), Disjoint::new(&mut out));
+        self.pool.for_each_with(&mut self.scratch, tasks.len(), |task, scratch| {
+            let Task { group, rows, cols } = &tasks[task];
+            let (left, corner) = (all_rows(&values, x).lines(rows.clone()), rows.start * width + cols.start);
+            let mut start = plus.as_ref().map_or(Start::Zero, |plus| Start::Values(&plus[corner..]));
+            // SAFETY: each task has its own rows and columns.
+            let mut target = unsafe { Target::within(&out, corner, [rows.len(), cols.len()], width) };
+            if let Some(plain) = &plain {
+                let matrix = all_rows(plain, weight).lines(group * height..(group + 1) * height);
+                let right = if *is_transposed { matrix.across() } else { matrix }.lines(cols.clone());
+                return gemm.multiply([left, right], start, &mut target, &mut scratch.gemm);
+            }
+            for block in gemm.blocks(height).filter(|block| !block.is_empty()) {
+                let right = gemm::decode(isa, loaded.matrix(*group), block.clone(), cols.clone(), &mut scratch.floats);
+                let start = std::mem::replace(&mut start, Start::Target);
+                gemm.multiply([left.depths(block), right], start, &mut target, &mut scratch.gemm);
+            }
+        });
+        Ok(())
+    }
+
+    pub(super) fn outer_product(
+        &mut self,
+        OuterProduct { a, b, offsets, precision, out }: &OuterProduct,
+    ) -> Result<()> {
+        let (gemm, [count, height, width], groups) =
+            (Gemm::new(self.isa, *precision), matrix_dims(out), groups(offsets, a.rows())?);
+        let (a_values, b_values, mut out) = (input::<f32>(a)?, input::<f32>(b)?, output::<f32>(out)?);
+        let (tasks, out) = (tasks(&vec![0..height; count], width, self.pool.threads()), Disjoint::new(&mut out));
+        self.pool.for_each_with(&mut self.scratch, tasks.len(), |task, scratch| {
+            let Task { group, rows, cols } = &tasks[task];
+            let columns = |values, of, lines: &Range<usize>| {
+                all_rows(values, of).lines(groups[*group].clone()).across().lines(lines.clone())
+            };
+            let corner = (group * height + rows.start) * width + cols.start;
+            // SAFETY: each task has its own rows and columns of one matrix.
+            let mut target = unsafe { Target::within(&out, corner, [rows.len(), cols.len()], width) };
+            gemm.multiply(
+                [columns(&a_values, a, rows), columns(&b_values, b, cols)],
+                Start::Zero,
+                &mut target,
+                &mut scratch.gemm,
+            );
+        });
+        Ok(())
+    }
+}

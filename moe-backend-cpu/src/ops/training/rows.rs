@@ -1,0 +1,119 @@
+//! The training ops that work row by row.
+
+use moe_core::{Result, op::*};
+
+use super::RUN;
+use crate::{
+    kernel::{
+        gradients,
+        rows::{add_scaled, exponentiate},
+    },
+    memory::{input, optional_input, output, row},
+    ops::{Executor, dense::LockedNorm},
+    pool::Disjoint,
+    simd::{MAX_LANES, with_simd},
+};
+
+/// Runs of a norm whose share of the weight's gradient one task sums.
+const NORM_RUNS: usize = 64;
+
+impl Executor {
+    pub(super) fn scatter(&mut self, Scatter { x, rows, weights, out }: &Scatter) -> Result<()> {
+        self.edges.sort(&input::<u32>(rows)?, rows.cols(), out.rows());
+        let (isa, sorted, x, weights) =
+            (self.isa, &self.edges, input::<f32>(x)?, optional_input::<f32>(weights.as_ref())?);
+        self.pool.for_rows(&mut output::<f32>(out)?, out.cols(), |index, out| {
+            out.fill(0.0);
+            with_simd!(isa, |_simd| for place in sorted.rows_of(index) {
+                let weight = weights.as_ref().map_or(1.0, |weights| weights[sorted.edges[place] as usize]);
+                add_scaled(out, weight, row(&x, sorted.tokens[place] as usize, out.len()));
+            });
+        });
+        Ok(())
+    }
+
+    pub(super) fn row_dots(&mut self, RowDots { x, table, rows, out }: &RowDots) -> Result<()> {
+        let (isa, [count, cols], [tokens, k]) = (self.isa, [table.rows(), table.cols()], [rows.rows(), rows.cols()]);
+        let (x, table, rows, mut out) =
+            (input::<f32>(x)?, input::<f32>(table)?, input::<u32>(rows)?, output::<f32>(out)?);
+        let out = Disjoint::new(&mut out);
+        self.pool.for_each_row(&mut self.scratch, tokens, k * cols, |token, _| {
+            // SAFETY: each token is visited once.
+            let out = unsafe { out.row(token, k) };
+            with_simd!(isa, |simd| for (out, &id) in out.iter_mut().zip(row(&rows, token, k)) {
+                let id = id as usize;
+                *out = if id < count { gradients::dot(simd, row(&x, token, cols), row(&table, id, cols)) } else { 0.0 };
+            });
+        });
+        Ok(())
+    }
+
+    pub(super) fn gate(&mut self, Gate { gating, gate, up, out }: &Gate) -> Result<()> {
+        let (isa, gate, up) = (self.isa, input::<f32>(gate)?, input::<f32>(up)?);
+        self.pool.for_runs([&mut output::<f32>(out)?], RUN, |run, [out]| {
+            with_simd!(isa, |simd| gradients::gate(simd, *gating, [&gate[run.clone()], &up[run]], out));
+        });
+        Ok(())
+    }
+
+    pub(super) fn gate_grad(&mut self, GateGrad { gating, gate, up, d_out, d_gate, d_up }: &GateGrad) -> Result<()> {
+        let (isa, inputs) = (self.isa, [input::<f32>(gate)?, input(up)?, input(d_out)?]);
+        self.pool.for_runs([&mut output::<f32>(d_gate)?, &mut output(d_up)?], RUN, |run, outputs| {
+            let inputs = inputs.each_ref().map(|values| &values[run.clone()]);
+            with_simd!(isa, |simd| gradients::gate_gradients(simd, *gating, inputs, outputs));
+        });
+        Ok(())
+    }
+
+    pub(super) fn norm_grad(&mut self, NormGrad { norm, x, d_out, plus, d_x, d_weight }: &NormGrad) -> Result<()> {
+        let (isa, width, norm) = (self.isa, norm.weight.len(), LockedNorm::new(norm)?);
+        let (x, d_out, plus) = (input::<f32>(x)?, input::<f32>(d_out)?, optional_input::<f32>(plus.as_ref())?);
+        let partial_sums = self.inner.reuse::<f32>(x.len().div_ceil(NORM_RUNS * width) * width)?;
+        let parts = Disjoint::new(partial_sums);
+        self.pool.for_runs([&mut output::<f32>(d_x)?], NORM_RUNS * width, |run, [d_x]| {
+            // SAFETY: each task has its own sums.
+            let sums = unsafe { parts.row(run.start / (NORM_RUNS * width), width) };
+            sums.fill(0.0);
+            with_simd!(isa, |simd| for (at, d_x) in run.step_by(width).zip(d_x.chunks_exact_mut(width)) {
+                gradients::norm_gradients(simd, norm.kernel(), [&x[at..][..width], &d_out[at..][..width]], [d_x, sums]);
+                if let Some(plus) = &plus {
+                    add_scaled(d_x, 1.0, &plus[at..]);
+                }
+            });
+        });
+        let mut d_weight = output::<f32>(d_weight)?;
+        d_weight.fill(0.0);
+        partial_sums.chunks_exact(width).for_each(|sums| add_scaled(&mut d_weight, 1.0, sums));
+        Ok(())
+    }
+
+    pub(super) fn cross_entropy(
+        &mut self,
+        CrossEntropy { logits, targets, scale, losses, d_logits }: &CrossEntropy,
+    ) -> Result<()> {
+        let (isa, cols, scale) = (self.isa, logits.cols(), input::<f32>(scale)?[0]);
+        let (logits, targets, mut losses) = (input::<f32>(logits)?, input::<u32>(targets)?, output::<f32>(losses)?);
+        let losses = Disjoint::new(&mut losses);
+        self.pool.for_rows_with(&mut self.scratch, &mut output::<f32>(d_logits)?, cols, |token, slopes, scratch| {
+            // SAFETY: each token is visited once.
+            let (loss, logits, target) =
+                (&mut unsafe { losses.row(token, 1) }[0], row(&logits, token, cols), targets[token] as usize);
+            let Some(wanted) = logits.get(target) else {
+                *loss = 0.0;
+                return slopes.fill(0.0);
+            };
+            logits.clone_into(&mut scratch.floats);
+            scratch.floats.resize(cols.next_multiple_of(MAX_LANES), f32::NEG_INFINITY);
+            with_simd!(isa, |simd| {
+                let (peak, mass) = exponentiate(simd, &mut scratch.floats);
+                *loss = peak - wanted + mass.ln();
+                let factor = scale / mass;
+                for (slope, share) in slopes.iter_mut().zip(&scratch.floats) {
+                    *slope = share * factor;
+                }
+            });
+            slopes[target] -= scale;
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! Low-rank adapters. They join a model's products as its ops pass, so the model needs no word of them.
+
+use std::collections::HashMap;
+
+use moe_core::{
+    Cx, DType, Op, Result, Tensor, TensorId, Watcher,
+    op::{MatMul, Product},
+};
+use moe_models::{
+    Param,
+    spec::{ParamId, Part, Projection},
+};
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
+
+use crate::{Kind, Lora, Parameter};
+
+/// Adds `scale * b[e] a[e]` to each matrix `e` of a parameter.
+///
+/// The routed experts' gate and up have the same `a`, so that together they are one adapter of a fused tensor.
+#[derive(Debug, Clone)]
+pub struct Adapter {
+    /// What it adapts.
+    pub param: Param,
+    /// `[count, rank, inputs]`.
+    pub a: Tensor,
+    /// `[count, outputs, rank]`.
+    pub b: Tensor,
+    /// Alpha over the rank.
+    pub scale: f32,
+}
+
+/// A model's adapters, by the weight that each adapts.
+#[derive(Default)]
+pub(crate) struct Adapters {
+    pub all: Vec<Adapter>,
+    by_weight: HashMap<TensorId, usize>,
+}
+
+impl Adapters {
+    /// Adds one that changes nothing yet, and returns its new parameters.
+    pub fn add(&mut self, cx: &Cx, lora: &Lora, seed: u64, param: &Param, weight: &Tensor) -> Result<Vec<Parameter>> {
+        let (Param { id, count, shape: [outputs, inputs], .. }, rank) = (*param, lora.rank);
+        let gate = (id.part == Part::Experts(Projection::Up))
+            .then_some(ParamId { part: Part::Experts(Projection::Gate), ..id });
+        let shared = self.all.iter().find(|other| Some(other.param.id) == gate).map(|other| other.a.clone());
+        let mut parameters = Vec::new();
+        let mut named = |name: &str, values: Tensor| {
+            parameters.push(Parameter { name: format!("{id}.{name}"), kind: Kind::Table, values: values.clone() });
+            values
+        };
+        let a = match shared {
+            Some(a) => a,
+            None => {
+                let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed ^ (self.all.len() as u64) << 32);
+                let bound = (inputs as f32).sqrt().recip();
+                let values: Vec<_> = (0..count * rank * inputs).map(|_| rng.random_range(-bound..bound)).collect();
+                named("lora_a", cx.tensor(&[count, rank, inputs], &values)?)
+            }
+        };
+        let b = named("lora_b", cx.zeros(DType::F32, &[count, outputs, rank])?);
+        self.by_weight.insert(weight.id(), self.all.len());
+        self.all.push(Adapter { param: *param, a, b, scale: lora.alpha / rank as f32 });
+        Ok(parameters)
+    }
+}
+
+impl Watcher for Adapters {
+    fn take(&self, cx: &Cx, op: Op) -> Result<()> {
+        let found = op.operands().iter().find_map(|(tensor, _)| self.by_weight.get(&tensor.id()));
+        let Some(Adapter { a, b, scale, .. }) = found.map(|&index| &self.all[index]) else {
+            return cx.past_watcher().issue(op);
+        };
+        match op {
+            Op::MatMul(MatMul { x, weight, offsets, precision, out }) => {
+                let cx = cx.past_watcher().with_precision(precision);
+                let narrow = cx.scale(&cx.product(&x, a, false, offsets.as_ref(), None)?, *scale)?;
+                let plus = Some(cx.matmul(&x, &weight, offsets.as_ref())?);
+                cx.issue(Product { x: narrow, weight: b.clone(), is_transposed: false, offsets, plus, precision, out })
+            }
+            other => cx.lower(other),
+        }
+    }
+}
