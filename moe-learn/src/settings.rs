@@ -114,19 +114,20 @@ impl Settings {
         }
     }
 
-    pub(crate) fn trains(&self, param: &Param) -> bool {
+    /// Whether the optimiser moves `param` itself.
+    pub fn trains(&self, param: &Param) -> bool {
         let is_chosen = self.trained.as_ref().map_or(self.lora.is_none(), |trained| matches_any(trained, param));
         is_chosen && is_learnable(param) && !matches_any(&self.frozen, param) && !self.adapts(param)
     }
 
-    pub(crate) fn adapts(&self, param: &Param) -> bool {
+    /// Whether it gets an adapter.
+    pub fn adapts(&self, param: &Param) -> bool {
         is_inner_matrix(param) && self.lora.as_ref().is_some_and(|lora| matches_any(&lora.targets, param))
     }
 }
 
-/// The others only choose experts, so no gradient reaches them.
 fn is_learnable(param: &Param) -> bool {
-    !matches!(param.id.part, Part::Balance | Part::RouteTable)
+    !param.is_state()
 }
 
 pub(crate) fn is_inner_matrix(param: &Param) -> bool {
@@ -135,7 +136,13 @@ pub(crate) fn is_inner_matrix(param: &Param) -> bool {
 
 fn matches(pattern: &str, param: &Param) -> bool {
     let is_in_name = format!(".{}.", param.id).contains(&format!(".{pattern}."));
-    is_in_name || pattern == "*" || (pattern == "attention" && param.role == Role::Attention)
+    let by_role = match param.role {
+        Role::Attention => "attention",
+        Role::Expert => "experts",
+        Role::Router if matches!(param.id.part, Part::Own(_)) => "router",
+        _ => "*",
+    };
+    is_in_name || pattern == "*" || pattern == by_role
 }
 
 fn matches_any(patterns: &[String], param: &Param) -> bool {

@@ -98,8 +98,8 @@ fn so_are_those_of_adapters() {
 }
 
 #[test]
-#[expect(clippy::explicit_write, reason = "the harness would hide the output of a test that passes")]
 fn and_those_of_the_other_families() {
+    // Past the harness, which would hide the output of a test that passes.
     let mut folders =
         Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared/oracle/cases"));
     let Some(cases) = folders.find(|folder| folder.is_dir()) else {

@@ -173,7 +173,8 @@ impl Model {
             let (mut ids, mut starts) = (&batch.ids, Some(&batch.sequences.starts));
             let narrow_to = if can_stop_early && index + 1 == self.layers.len() { wanted } else { &LogitRows::All };
             let goal = if matches!(narrow_to, LogitRows::None) { Goal::Cache } else { Goal::Output };
-            let (cache, seed) = (cache.layer(index)?, training.map(|training| Seed::new(training.words, self.first_layer + index)));
+            let (cache, seed) =
+                (cache.layer(index)?, training.map(|training| Seed::new(training.words, self.first_layer + index)));
             let thin = |block: &str, output: Tensor| match seed.zip(training) {
                 Some((seed, training)) => seed.fork(block).drop_out(cx, &output, training.dropout),
                 None => Ok(output),
