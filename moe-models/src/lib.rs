@@ -23,6 +23,6 @@ pub use error::{Error, Result};
 pub use model::Model;
 pub use new_file::NewFile;
 pub use progress::Progress;
-pub use source::{Copies, RandomWeights, Storage, WeightSource};
+pub use source::{Copies, Extent, Located, RandomWeights, Storage, WeightSource};
 pub use spec::{ModelSpec, Param, Role};
 pub use text::{Message, Tokenizer};

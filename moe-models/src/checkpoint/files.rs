@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     path::{Component, Path},
+    sync::Arc,
 };
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::{
-    Error, Result,
+    Error, Extent, Result,
     config::{read_json, refuse_lfs_pointer},
     error::At,
 };
@@ -29,11 +30,13 @@ macro_rules! advise_huge_pages {
 pub(crate) use advise_huge_pages;
 
 /// A tensor as its file has it.
+#[derive(Clone)]
 pub struct RawTensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     /// A piece of the mapped file, as long as the type and shape say.
     pub bytes: Bytes,
+    pub extent: Extent,
 }
 
 /// The names of the files that should hold a folder's weights.
@@ -61,16 +64,19 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
 pub fn map_folder(folder: &Path) -> Result<BTreeMap<String, RawTensor>> {
     let mut tensors = BTreeMap::new();
     for name in weight_files(folder)? {
-        let path = folder.join(name);
+        let path: Arc<Path> = folder.join(name).into();
         let file = Bytes::from_owner(map_file(&path)?);
         refuse_lfs_pointer(&path, &file)?;
         let (header_len, header) = SafeTensors::read_metadata(&file)
             .map_err(|error| format!("is truncated or damaged ({error}); delete it and get it again"))
             .at(&path)?;
-        let data = file.slice(size_of::<u64>() + header_len..);
+        let data = size_of::<u64>() + header_len;
         for (name, info) in header.tensors() {
-            let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
-            if tensors.insert(name.clone(), RawTensor { dtype: info.dtype, shape: info.shape.clone(), bytes }).is_some()
+            let range = data + info.data_offsets.0..data + info.data_offsets.1;
+            let (bytes, extent) = (file.slice(range.clone()), Extent::new(&path, range));
+            if tensors
+                .insert(name.clone(), RawTensor { dtype: info.dtype, shape: info.shape.clone(), bytes, extent })
+                .is_some()
             {
                 return Err(Error::tensor(name, "is in two shards"));
             }

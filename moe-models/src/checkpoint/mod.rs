@@ -25,6 +25,7 @@ pub(crate) use packing::Packing;
 pub use published::Place;
 pub(crate) use save::is_finite;
 pub use save::{Save, as_floats};
+pub(crate) use tensors::matrix;
 
 use crate::{
     Config, Error, ModelSpec, Progress, Result, Storage, Tokenizer, WeightSource,

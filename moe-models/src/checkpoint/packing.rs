@@ -76,28 +76,55 @@ fn int4(keys: &Config) -> Result<Format> {
 }
 
 /// The tensors of one stored matrix, checked but not read.
-pub enum Packed<'a> {
-    Float(Format, &'a RawTensor),
+#[derive(Clone, Copy)]
+pub enum Packed<T> {
+    Float(Format, T),
     Fp8 {
         format: Format,
-        codes: &'a RawTensor,
-        scales: &'a RawTensor,
+        codes: T,
+        scales: T,
     },
     Mxfp4 {
-        codes: &'a RawTensor,
-        scales: &'a RawTensor,
+        codes: T,
+        scales: T,
     },
     /// Nibbles, low one first, with 8 for zero.
     Int4 {
         format: Format,
-        codes: &'a RawTensor,
-        scales: &'a RawTensor,
+        codes: T,
+        scales: T,
     },
     /// 64-bit integers below a bound.
-    Indices(&'a RawTensor, usize),
+    Indices(T, usize),
 }
 
-impl Packed<'_> {
+impl<T> Packed<T> {
+    /// The same packing of other tensors. Codes are mapped before scales.
+    pub fn map<'a, U>(&'a self, mut other: impl FnMut(&'a T) -> U) -> Packed<U> {
+        match *self {
+            Self::Float(format, ref tensor) => Packed::Float(format, other(tensor)),
+            Self::Fp8 { format, ref codes, ref scales } => {
+                Packed::Fp8 { format, codes: other(codes), scales: other(scales) }
+            }
+            Self::Mxfp4 { ref codes, ref scales } => Packed::Mxfp4 { codes: other(codes), scales: other(scales) },
+            Self::Int4 { format, ref codes, ref scales } => {
+                Packed::Int4 { format, codes: other(codes), scales: other(scales) }
+            }
+            Self::Indices(ref tensor, bound) => Packed::Indices(other(tensor), bound),
+        }
+    }
+
+    /// The rows that share their scales.
+    pub fn block_rows(&self) -> usize {
+        match *self {
+            Self::Fp8 { format: Format::Fp8 { block_rows, .. }, .. }
+            | Self::Int4 { format: Format::Fp8 { block_rows, .. }, .. } => block_rows,
+            _ => 1,
+        }
+    }
+}
+
+impl Packed<&RawTensor> {
     /// The matrix. Only INT4, indices and scales that are not f32 are copied.
     pub fn read(&self, name: &str, shape: [usize; 2]) -> Result<HostMatrix> {
         let (format, codes, scales) = match *self {
@@ -132,7 +159,7 @@ fn as_f32(name: &str, scales: &RawTensor) -> Result<Bytes> {
         (Dtype::F32, _) => return Ok(scales.bytes.clone()),
         (Dtype::F8_E8M0, _) => scales.bytes.iter().map(|&code| e8m0_to_f32(code)).collect(),
         (_, Some(format)) => {
-            let len = scales.shape.iter().product();
+            let len = scales.bytes.len() * 8 / scales.dtype.bitsize();
             HostMatrix::new(format, [1, len], scales.bytes.clone(), Bytes::new())?.decode().into_iter().collect()
         }
         (other, None) => return Err(Error::tensor(name, format!("has scales of type {other}, which is no float"))),

@@ -1,18 +1,20 @@
 //! Finding each parameter in a checkpoint as its makers published it.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
+use bytes::Bytes;
 use moe_core::{Format, HostMatrix, format::MXFP4_GROUP};
 use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{
+    files::RawTensor,
     packing::{Packed, Packing, float_format},
     rearrange::{pick_columns, pick_rows, split_blocks},
     tensors::{Finder, Tensors, wrong_type},
 };
 use crate::{
-    Config, Error, ModelSpec, Param, Result, Role, WeightSource,
+    Config, Error, Located, ModelSpec, Param, Result, Role, WeightSource,
     family::{Names, Stored, Weave},
     spec::{ParamId, Part, Term},
 };
@@ -160,7 +162,7 @@ impl Published {
         place: &Place,
         name: &str,
         count: usize,
-    ) -> Result<(Packed<'a>, [usize; 2])> {
+    ) -> Result<(Packed<&'a RawTensor>, [usize; 2])> {
         let [outputs, inputs] = place.shape;
         let typed =
             |finder: &mut Finder<'a>, name: &str, shape: &[usize], types: &[Dtype]| match finder.get(name, &[shape])? {
@@ -217,27 +219,50 @@ impl Published {
         Ok((packed, tall))
     }
 
-    /// The parameter's `count` matrices in the tensor `name`.
-    fn read(&self, place: &Place, name: &str, count: usize) -> Result<Vec<HostMatrix>> {
-        let (packed, shape) = self.find(&mut Finder::new(&self.tensors), place, name, count)?;
+    fn place(&self, param: &Param) -> Result<&Place> {
+        self.places.get(&param.id).ok_or_else(|| Error::tensor(param.id, "is not in this checkpoint"))
+    }
+
+    /// Where the parameter's `count` matrices in the tensor `name` are, unless some share a block of scales.
+    fn locate_in(&self, place: &Arc<Place>, name: String, count: usize) -> Result<Option<Vec<Located>>> {
+        let (packed, [rows, cols]) = self.find(&mut Finder::new(&self.tensors), place, &name, count)?;
+        if count > 1 && !(rows / count).is_multiple_of(packed.block_rows()) {
+            return Ok(None);
+        }
+        let (place, mut extents) = (place.clone(), Vec::new());
+        // Without their bytes, so that the files can be unmapped.
+        let blanks = packed.map(|&tensor| {
+            extents.push(tensor.extent.clone());
+            (extents.len() - 1, RawTensor { bytes: Bytes::new(), ..tensor.clone() })
+        });
+        Ok(Some(Located::stacked(&extents, count, move |bytes| {
+            let packed = blanks.map(|(index, blank)| RawTensor { bytes: bytes[*index].clone(), ..blank.clone() });
+            Ok(place.read(&name, packed.map(|tensor| tensor), [rows / count, cols], 1)?.remove(0))
+        })))
+    }
+}
+
+impl Place {
+    /// The parameter's `count` matrices in the tensor `name`, which is `packed` and has `shape` as one tall matrix.
+    fn read(&self, name: &str, packed: Packed<&RawTensor>, shape: [usize; 2], count: usize) -> Result<Vec<HostMatrix>> {
         let each = shape[0] / count;
-        let edges = place.runs.iter().flat_map(|run| [run.start, run.end]).chain([each]);
+        let edges = self.runs.iter().flat_map(|run| [run.start, run.end]).chain([each]);
         let tall = split_blocks(&packed.read(name, shape)?, edges)?;
-        let is_transposed = place.is_transposed && matches!(packed, Packed::Float(..));
+        let is_transposed = self.is_transposed && matches!(packed, Packed::Float(..));
         let matrix = |index: usize| {
             let whole = index * each..(index + 1) * each;
             let matrix = if is_transposed {
-                pick_columns(&pick_rows(&tall, &[whole])?, &place.runs)?
+                pick_columns(&pick_rows(&tall, &[whole])?, &self.runs)?
             } else {
                 pick_rows(
                     &tall,
-                    &place.runs.iter().map(|run| whole.start + run.start..whole.start + run.end).collect::<Vec<_>>(),
+                    &self.runs.iter().map(|run| whole.start + run.start..whole.start + run.end).collect::<Vec<_>>(),
                 )?
             };
-            match place.param.id.part {
+            match self.param.id.part {
                 Part::KeyUp => pick_columns(&matrix, std::slice::from_ref(&(0..matrix.cols()))),
                 _ => {
-                    HostMatrix::new(matrix.format(), place.param.shape, matrix.codes().clone(), matrix.scales().clone())
+                    HostMatrix::new(matrix.format(), self.param.shape, matrix.codes().clone(), matrix.scales().clone())
                 }
             }
         };
@@ -254,8 +279,19 @@ fn other_layout(part: Part) -> Option<Stored> {
 
 impl WeightSource for Published {
     fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
-        let place = self.places.get(&param.id).ok_or_else(|| Error::tensor(param.id, "is not in this checkpoint"))?;
+        let place = self.place(param)?;
         let (names, count) = place.tensors();
-        Ok(names.iter().map(|name| self.read(place, name, count)).collect::<Result<Vec<_>>>()?.concat())
+        let read = |name: &String| {
+            let (packed, shape) = self.find(&mut Finder::new(&self.tensors), place, name, count)?;
+            place.read(name, packed, shape, count)
+        };
+        Ok(names.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn locate(&self, param: &Param) -> Result<Option<Vec<Located>>> {
+        let place = Arc::new(self.place(param)?.clone());
+        let (names, count) = place.tensors();
+        let located = names.into_iter().map(|name| self.locate_in(&place, name, count));
+        Ok(located.collect::<Result<Option<Vec<_>>>>()?.map(|parts| parts.concat()))
     }
 }

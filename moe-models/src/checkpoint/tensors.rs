@@ -6,7 +6,7 @@ use bytes::Bytes;
 use moe_core::{Format, HostMatrix, format::Bits};
 
 use super::{files::RawTensor, packing::float_format};
-use crate::{Error, ModelSpec, Param, Result, WeightSource, quantize::layout};
+use crate::{Error, Located, ModelSpec, Param, Result, WeightSource, quantize::layout};
 
 pub type Tensors = BTreeMap<String, RawTensor>;
 
@@ -61,33 +61,44 @@ impl Converted {
 
 impl WeightSource for Converted {
     fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
-        find(&mut Finder::new(&self.0), param)
+        let (format, tensors) = find(&mut Finder::new(&self.0), param)?;
+        let piece = |bytes: &Bytes, index: usize| {
+            bytes.slice(index * (bytes.len() / param.count)..(index + 1) * (bytes.len() / param.count))
+        };
+        let pieces = |index| tensors.iter().map(|tensor| piece(&tensor.bytes, index)).collect::<Vec<_>>();
+        (0..param.count).map(|index| matrix(format, param.shape, &pieces(index))).collect()
+    }
+
+    fn locate(&self, param: &Param) -> Result<Option<Vec<Located>>> {
+        let ((format, tensors), shape) = (find(&mut Finder::new(&self.0), param)?, param.shape);
+        let extents: Vec<_> = tensors.iter().map(|tensor| tensor.extent.clone()).collect();
+        Ok(Some(Located::stacked(&extents, param.count, move |bytes| matrix(format, shape, bytes))))
     }
 }
 
-fn find(finder: &mut Finder, param: &Param) -> Result<Vec<HostMatrix>> {
-    let (format, codes, scales) = match finder.tensors.get(&layout::codes_name(param)) {
+/// From its codes, then any scales.
+pub(crate) fn matrix(format: Format, shape: [usize; 2], bytes: &[Bytes]) -> Result<HostMatrix> {
+    Ok(HostMatrix::new(format, shape, bytes[0].clone(), bytes.get(1).cloned().unwrap_or_default())?)
+}
+
+/// The format of a parameter, and the tensor of its codes, then that of any scales.
+fn find<'a>(finder: &mut Finder<'a>, param: &Param) -> Result<(Format, Vec<&'a RawTensor>)> {
+    match finder.tensors.get(&layout::codes_name(param)) {
         Some(codes) => {
             let has_tiles_of = |bits: &Bits| codes.shape.last() == Some(&bits.tile_bytes());
             let bits = layout::BITS.into_iter().find(has_tiles_of).unwrap_or(Bits::Eight);
             let [codes, scales] =
                 layout::tiled(param, bits).map(|(name, dtype, shape)| match finder.get(&name, &[&shape])? {
-                    tensor if tensor.dtype == dtype => Ok(tensor.bytes.clone()),
+                    tensor if tensor.dtype == dtype => Ok(tensor),
                     tensor => Err(wrong_type(&name, tensor, dtype)),
                 });
-            (Format::Tiled(bits), codes?, scales?)
+            Ok((Format::Tiled(bits), vec![codes?, scales?]))
         }
         None => {
             let name = param.id.to_string();
             let tensor = finder.get(&name, &[&layout::float_shape(param)])?;
             let format = float_format(tensor).ok_or_else(|| wrong_type(&name, tensor, "F32, F16 or BF16"))?;
-            (format, tensor.bytes.clone(), Bytes::new())
+            Ok((format, vec![tensor]))
         }
-    };
-    let piece = |bytes: &Bytes, index: usize| {
-        bytes.slice(index * (bytes.len() / param.count)..(index + 1) * (bytes.len() / param.count))
-    };
-    (0..param.count)
-        .map(|index| Ok(HostMatrix::new(format, param.shape, piece(&codes, index), piece(&scales, index))?))
-        .collect()
+    }
 }

@@ -79,7 +79,10 @@ impl Gguf {
         refuse_lfs_pointer(path, &file)?;
         let (metadata, entries) = header::parse(&file).at(path)?;
         let mut part = Self { paths: vec![path.into()], metadata, tensors: BTreeMap::new() };
-        part.add(entries.into_iter().map(|(name, entry)| (name, Tensor { entry, map: map.clone() })))?;
+        let file: Arc<Path> = path.into();
+        part.add(
+            entries.into_iter().map(|(name, entry)| (name, Tensor { entry, map: map.clone(), file: file.clone() })),
+        )?;
         Ok(part)
     }
 

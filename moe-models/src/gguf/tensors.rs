@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     ops::Range,
+    path::Path,
     sync::Arc,
 };
 
@@ -15,7 +16,8 @@ use super::{
     header::{Entry, without_leading_ones},
 };
 use crate::{
-    Error, ModelSpec, Param, Result, Role, WeightSource,
+    Error, Extent, Located, ModelSpec, Param, Result, Role, WeightSource,
+    checkpoint::matrix,
     spec::{ParamId, Part},
 };
 
@@ -53,6 +55,7 @@ pub fn name(id: ParamId, expert: Option<usize>) -> String {
 pub struct Tensor {
     pub entry: Entry,
     pub map: Arc<Mmap>,
+    pub file: Arc<Path>,
 }
 
 impl Tensor {
@@ -134,5 +137,14 @@ impl WeightSource for Weights {
         let tensors = self.0.find(param)?;
         let matrices = tensors.iter().map(|(_, tensor)| tensor.matrices(param.count / tensors.len(), param.shape));
         Ok(matrices.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn locate(&self, param: &Param) -> Result<Option<Vec<Located>>> {
+        let (tensors, shape) = (self.0.find(param)?, param.shape);
+        let located = tensors.iter().flat_map(|(_, Tensor { entry, file, .. })| {
+            let (extent, format) = (Extent::new(file, entry.range.clone()), entry.format);
+            Located::stacked(&[extent], param.count / tensors.len(), move |bytes| matrix(format, shape, bytes))
+        });
+        Ok(Some(located.collect()))
     }
 }

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use moe_core::HostMatrix;
 use rayon::prelude::*;
 
 use super::{Output, Quantizer, Recipe};
 use crate::{
-    Checkpoint, Error, Progress, Result,
+    Checkpoint, Error, Param, Progress, Result,
     checkpoint::{
         Existing,
         folder::{finish, publish},
@@ -46,16 +47,25 @@ pub(super) fn write(
     finish(folder, &config, &source.companions()?)
 }
 
-/// Writes the matrices that calibration has not. It holds one per thread.
+/// Writes the matrices that calibration has not. It holds one per thread, so the model need not fit in memory.
 fn write_remaining(source: &Checkpoint, quantizer: &dyn Quantizer, output: &Output) -> Result<()> {
+    let write = |param: &Param, index, matrix: &HostMatrix| match output.recipe().bits(param) {
+        Some(bits) => output.put(param, index, &quantizer.quantize(param, index, matrix, bits)?),
+        None => output.write(param, index, matrix),
+    };
     let mut jobs = Vec::new();
     for param in source.spec.params() {
-        let matrices = source.weights.matrices(&param)?.into_iter().enumerate();
-        jobs.extend(matrices.filter(|(index, _)| !output.has(&param, *index)).map(|job| (param, job)));
+        let is_lacking = |index: &usize| !output.has(&param, *index);
+        if let Some(located) = source.weights.locate(&param)? {
+            jobs.extend(located.into_iter().enumerate().filter(|(index, _)| is_lacking(index)).map(|job| (param, job)));
+            continue;
+        }
+        let matrices = source.weights.checked(&param)?;
+        (0..param.count)
+            .into_par_iter()
+            .filter(is_lacking)
+            .try_for_each(|index| write(&param, index, &matrices[index]))?;
     }
     // A bridge hands jobs out in order, so both files are walked from start to end.
-    jobs.into_iter().par_bridge().try_for_each(|(param, (index, matrix))| match output.recipe().bits(&param) {
-        Some(bits) => output.put(&param, index, &quantizer.quantize(&param, index, &matrix, bits)?),
-        None => output.write(&param, index, &matrix),
-    })
+    jobs.into_iter().par_bridge().try_for_each(|(param, (index, located))| write(&param, index, &located.read()?))
 }

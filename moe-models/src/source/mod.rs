@@ -1,9 +1,11 @@
 //! Where weights come from.
 
+mod located;
 mod random;
 
 use std::{collections::HashMap, sync::Arc};
 
+pub use located::{Extent, Located};
 use moe_core::{Cx, Format, HostMatrix, Tensor};
 pub use random::{Copies, RandomWeights};
 
@@ -32,6 +34,11 @@ pub trait WeightSource: Send + Sync {
         }
         let values: Vec<f32> = matrices.iter().flat_map(|matrix| matrix.decode()).collect();
         Ok(cx.tensor(&[param.count * param.shape[0], param.shape[1]], &values)?)
+    }
+
+    /// Where each of the same matrices is on disk, unless they cannot be read one by one.
+    fn locate(&self, _param: &Param) -> Result<Option<Vec<Located>>> {
+        Ok(None)
     }
 }
 
