@@ -19,6 +19,7 @@
 pub mod bench;
 mod engine;
 mod error;
+mod expert_cache;
 mod forward;
 mod job;
 mod prefixes;
@@ -38,6 +39,7 @@ mod writer;
 
 pub use engine::Engine;
 pub use error::{Error, Result};
+pub use expert_cache::{ExpertCache, ExpertUsage};
 pub use forward::Forward;
 pub use request::{Completion, Details, Event, FinishReason, Logprobs, Request, RequestId};
 pub use runner::{Feed, Runner, Sequence, require_causal};

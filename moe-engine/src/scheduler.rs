@@ -12,13 +12,19 @@ use crate::{
     speculation::{Drafts, StepCost},
 };
 
-/// First come, first served: a request never waits for one that came later.
+/// The most steps in a row that leave prompts waiting for their experts.
+const LONGEST_DEFERRAL: usize = 8;
+
+/// First come, first served: a request never waits for one that came later, except for a few steps while experts are
+/// offloaded.
 pub struct Scheduler {
     /// In order of arrival. The first few run, and the rest wait.
     pub jobs: Vec<Job>,
     prefixes: Prefixes,
     /// None without speculation.
     step_cost: Option<StepCost>,
+    /// The steps that prompts have now been deferred for.
+    deferred: usize,
 }
 
 impl Scheduler {
@@ -30,7 +36,7 @@ impl Scheduler {
         };
         let prefix_pages = usize::try_from(prefix_bytes.div_ceil(runner.page_bytes())).unwrap_or(usize::MAX);
         let step_cost = speculates.then(|| StepCost::new(runner.spec()));
-        Self { jobs: Vec::new(), prefixes: Prefixes::new(prefix_pages), step_cost }
+        Self { jobs: Vec::new(), prefixes: Prefixes::new(prefix_pages), step_cost, deferred: 0 }
     }
 
     /// Removes a job, and keeps what it has cached for later requests.
@@ -57,11 +63,15 @@ impl Scheduler {
         }
         let step_tokens = runner.settings().step_tokens;
         let is_decoding = |job: &Job| job.pending() == 1 && !job.sequence.is_empty();
-        let mut room = step_tokens - self.jobs[..running].iter().filter(|job| is_decoding(job)).count();
+        let decoding = self.jobs[..running].iter().filter(|job| is_decoding(job)).count();
+        let defers = self.defers_prompts(runner, decoding, self.jobs[..running].iter().map(Job::pending).sum());
+        self.deferred = if defers { self.deferred + 1 } else { 0 };
+        stats.deferring_steps += u64::from(defers);
+        let mut room = step_tokens - decoding;
         let mut scoring_room = MAX_LOGITS.div_ceil(runner.spec().vocabulary);
         for index in 0..running {
-            let mut count = 1;
-            if !is_decoding(&self.jobs[index]) {
+            let mut count = usize::from(is_decoding(&self.jobs[index]));
+            if count == 0 && !defers {
                 let scores = self.jobs[index].scores_prompt();
                 count = if scores { room.min(scoring_room) } else { room };
                 if count > 0 && self.jobs[index].sequence.is_empty() && !self.start(index, stats) {
@@ -87,6 +97,16 @@ impl Scheduler {
         while runner.pages()[0] + pages > runner.max_pages() && self.prefixes.evict() {}
         runner.reserve(pages)?;
         Ok(jobs)
+    }
+
+    /// Whether the next step should serve only the `decoding` rows of all that are `pending`.
+    ///
+    /// Answers mostly use cached experts. A prompt, long or short, draws most of the others through the cache, so it
+    /// waits for more prompts to share that with: until a step is full, or the wait has cost as much as it would.
+    fn defers_prompts(&self, runner: &Runner, decoding: usize, pending: usize) -> bool {
+        let may_wait = 0 < decoding && decoding < pending && pending < runner.settings().step_tokens;
+        let cache = runner.expert_cache().filter(|_| may_wait && self.deferred < LONGEST_DEFERRAL);
+        cache.is_some_and(|cache| (self.deferred + 2) as f32 * cache.step_cost(decoding) < cache.step_cost(pending))
     }
 
     /// Gives a job the longest start of its tokens that is cached. Returns false if it had better wait, because an

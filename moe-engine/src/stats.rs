@@ -18,6 +18,8 @@ pub struct Stats {
     pub accepted_tokens: u64,
     /// Times that a running request had to give up its pages and wait.
     pub preemptions: u64,
+    /// Steps that left prompts waiting, because their experts were not in memory and those of the answers were.
+    pub deferring_steps: u64,
     /// With [`Settings::traces`](crate::Settings::traces): each layer that has experts, and the tokens fed to each.
     pub expert_load: Vec<(usize, Vec<u64>)>,
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use moe_engine::{Engine, Stats};
+use moe_engine::{Engine, ExpertUsage, Stats};
 
 /// The upper bounds of the histogram's buckets, in seconds.
 const BUCKETS: [f64; 11] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
@@ -18,6 +18,8 @@ pub struct Metrics(Mutex<Values>);
 #[derive(Debug, Default)]
 struct Values {
     stats: Stats,
+    /// If experts are offloaded.
+    experts: Option<ExpertUsage>,
     running: usize,
     waiting: usize,
     /// Held, and the budget.
@@ -37,6 +39,7 @@ impl Metrics {
     pub fn observe(&self, engine: &Engine) {
         let (mut values, runner) = (self.lock(), engine.runner());
         values.stats.clone_from(engine.stats());
+        values.experts = runner.expert_usage();
         values.running = engine.running();
         values.waiting = engine.unfinished() - values.running;
         values.cache_bytes = [runner.pages()[0], runner.max_pages()].map(|pages| pages as u64 * runner.page_bytes());
@@ -75,6 +78,7 @@ impl Display for Metrics {
             ("drafted_tokens_total", "Tokens guessed by speculation.", stats.drafted_tokens),
             ("accepted_tokens_total", "Guessed tokens that were right.", stats.accepted_tokens),
             ("preemptions_total", "Times that an answer gave up its cache and waited.", stats.preemptions),
+            ("deferring_steps_total", "Steps that left prompts waiting for their experts.", stats.deferring_steps),
             ("cancellations_total", "Answers whose client left.", values.cancellations),
         ] {
             describe(f, name, help)?;
@@ -90,6 +94,9 @@ impl Display for Metrics {
         }
         writeln!(f, "moe_first_token_seconds_sum {}", values.first_token_seconds)?;
         writeln!(f, "moe_first_token_seconds_count {}", values.first_tokens[BUCKETS.len()])?;
+        if let Some(usage) = &values.experts {
+            write_expert_usage(f, usage)?;
+        }
         describe(f, "expert_tokens_total", "Tokens computed by each expert.")?;
         for (layer, load) in &stats.expert_load {
             for (expert, count) in load.iter().enumerate() {
@@ -98,6 +105,25 @@ impl Display for Metrics {
         }
         Ok(())
     }
+}
+
+fn write_expert_usage(f: &mut fmt::Formatter<'_>, usage: &ExpertUsage) -> fmt::Result {
+    let [stall, busy] = [usage.stall, usage.disk_busy].map(|time| time.as_secs_f64());
+    let series: [(&str, &str, &dyn Display); _] = [
+        ("expert_cache_hits_total", "Experts that a step found in memory.", &usage.hits),
+        ("expert_cache_prefetched_total", "Experts that a step needed and that were read ahead.", &usage.prefetched),
+        ("expert_cache_misses_total", "Experts that were read once a step had chosen them.", &usage.misses),
+        ("expert_cache_mispredicted_total", "Experts that were read ahead and not chosen.", &usage.mispredicted),
+        ("expert_device_hits_total", "Hits in the GPU's memory.", &usage.device_hits),
+        ("expert_device_copies_total", "Experts copied to the GPU for one step.", &usage.device_copies),
+        ("expert_read_bytes_total", "Bytes of experts read from disk.", &usage.bytes_read),
+        ("expert_stall_seconds_total", "Time that steps waited for the disk.", &stall),
+        ("expert_disk_busy_seconds_total", "Time during which the disk had a read to serve.", &busy),
+    ];
+    series.into_iter().try_for_each(|(name, help, value)| {
+        describe(f, name, help)?;
+        writeln!(f, "moe_{name} {value}")
+    })
 }
 
 fn describe(f: &mut fmt::Formatter<'_>, name: &str, help: &str) -> fmt::Result {

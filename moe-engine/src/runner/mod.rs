@@ -13,7 +13,7 @@ use pages::FreePages;
 pub use pages::Sequence;
 use step::{Readout, Shape, Step};
 
-use crate::{Error, Forward, Result, Settings, error::require};
+use crate::{Error, ExpertCache, ExpertUsage, Forward, Result, Settings, error::require};
 
 const FIRST_PAGES: usize = 8;
 /// Slots are numbered in 32 bits.
@@ -38,6 +38,7 @@ pub struct Feed<'a> {
 pub struct Runner {
     cx: Cx,
     model: Arc<dyn Forward>,
+    expert_cache: Option<Arc<dyn ExpertCache>>,
     settings: Settings,
     cache: KvCache,
     page_bytes: u64,
@@ -79,6 +80,7 @@ impl Runner {
         Ok(Self {
             cx,
             model,
+            expert_cache: None,
             settings,
             cache,
             page_bytes,
@@ -91,6 +93,21 @@ impl Runner {
             steps: VecDeque::new(),
             sampled: Vec::new(),
         })
+    }
+
+    /// The same runner, told of the cache that its model's experts are in. The two then share their memory.
+    pub fn with_expert_cache(self, cache: Arc<dyn ExpertCache>) -> Self {
+        Self { expert_cache: Some(cache), ..self }
+    }
+
+    /// The cache of experts, if they are offloaded.
+    pub fn expert_cache(&self) -> Option<&dyn ExpertCache> {
+        self.expert_cache.as_deref()
+    }
+
+    /// What that cache has done, if there is one.
+    pub fn expert_usage(&self) -> Option<ExpertUsage> {
+        self.expert_cache().map(ExpertCache::usage)
     }
 
     /// What the model is.
@@ -207,7 +224,13 @@ impl Runner {
         if used + pages > had {
             require(used + pages <= self.max_pages, "the cache cannot hold so many tokens")?;
             self.steps.clear();
-            self.cache.grow(&self.cx, (used + pages).max(2 * had).min(self.max_pages))?;
+            let grown = (used + pages).max(2 * had).min(self.max_pages);
+            // While a layer moves, it also exists as it was and as a copy on the host.
+            self.make_room(
+                0,
+                (grown - used + 2 * had.div_ceil(self.spec().layers.len().max(1))) as u64 * self.page_bytes,
+            );
+            self.cache.grow(&self.cx, grown)?;
             self.free.lock().extend(had as u32..self.cache.pages() as u32);
         }
         Ok(())
@@ -227,11 +250,22 @@ impl Runner {
         self.take_states(feeds)?;
         let shape = Shape::of(feeds, readout);
         let kept = self.steps.iter().rposition(|step| step.shape == shape).and_then(|index| self.steps.remove(index));
+        // Logits are in the plan, and may be copied to the host.
+        let logits = (shape.outputs * self.spec().vocabulary * size_of::<f32>()) as u64;
+        if kept.is_some() {
+            self.make_room(0, logits)
+        } else {
+            self.make_room(shape.rows, 2 * logits)
+        }
         let step = kept.map_or_else(|| self.record(shape), Ok)?;
         self.steps.push_back(step);
         let step = self.steps.back_mut().expect("it was just added");
         step.run(&self.cx, feeds, draws)?;
         Ok(step)
+    }
+
+    fn make_room(&self, rows: usize, bytes: u64) {
+        self.expert_cache().inspect(|cache| cache.make_room(rows, bytes));
     }
 
     /// Records a step, after dropping old ones until all together are about as large as two full ones.
