@@ -81,6 +81,11 @@ impl Values {
         bare.operands_mut().into_iter().for_each(|(tensor, _)| *tensor = tensor.without_values());
         let bare = Arc::new(bare);
         self.makers.extend(operands(op, Access::Write).iter().map(|output| (output.id(), bare.clone())));
+        if let Op::AddNorm(op::AddNorm { norm, sum, normed, .. }) = &*bare {
+            // From its branch, it would need the block before, and that one all the others.
+            let from_sum = op::Norm { norm: norm.clone(), x: sum.clone(), out: normed.clone() };
+            self.makers.insert(normed.id(), Arc::new(from_sum.into()));
+        }
         bare
     }
 

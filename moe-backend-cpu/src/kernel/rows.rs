@@ -51,6 +51,31 @@ pub fn sum_of_powers<S: Simd, const POWER: i32>(simd: S, x: &[f32], centre: f32)
     math::sum(simd, simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3]))) + tail
 }
 
+/// `out[i] = function(inputs[i])`, a vector at a time. The compiler's own loops need several to get going.
+#[inline(always)]
+pub fn zip_map<T: Copy, const N: usize>(inputs: [&[f32]; N], out: &mut [T], function: impl Fn([f32; N]) -> T) {
+    let (whole, rest) = out.as_chunks_mut::<MAX_LANES>();
+    let done = whole.len() * MAX_LANES;
+    for (index, out) in whole.iter_mut().enumerate() {
+        let mut vectors = [[0.0; MAX_LANES]; N];
+        for input in 0..N {
+            vectors[input].copy_from_slice(&inputs[input][index * MAX_LANES..][..MAX_LANES]);
+        }
+        for lane in 0..MAX_LANES {
+            let mut values = [0.0; N];
+            for input in 0..N {
+                values[input] = vectors[input][lane];
+            }
+            out[lane] = function(values);
+        }
+        // Keeps this loop from being vectorised in its turn, with gathers.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+    }
+    for (at, out) in (done..).zip(rest) {
+        *out = function(inputs.map(|input| input[at]));
+    }
+}
+
 /// `sum += scale * x`.
 #[inline(always)]
 pub fn add_scaled(sum: &mut [f32], scale: f32, x: &[f32]) {

@@ -3,9 +3,9 @@
 
 use moe_core::{Result, op::*};
 
-use super::Executor;
+use super::{Executor, RUN};
 use crate::{
-    kernel::rows::{self, NormRow},
+    kernel::rows::{self, NormRow, zip_map},
     memory::{Input, input, optional_input, output, row},
     pool::Disjoint,
     simd::with_simd,
@@ -27,29 +27,51 @@ impl<'a> LockedNorm<'a> {
 
 impl Executor {
     pub(super) fn unary(&mut self, Unary { function, x, out }: &Unary) -> Result<()> {
-        let (isa, cols, x) = (self.isa, x.cols(), input::<f32>(x)?);
-        self.pool.for_rows(&mut output(out)?, cols, |index, out| {
-            let x = row(&x, index, cols);
-            match *function {
-                UnaryFn::Activate(activation) => with_simd!(isa, |simd| rows::activate_row(simd, activation, x, out)),
+        let (isa, x) = (self.isa, input::<f32>(x)?);
+        self.pool.for_runs([&mut output(out)?], RUN, |run, [out]| {
+            let x = &x[run];
+            with_simd!(isa, |simd| match *function {
+                UnaryFn::Activate(activation) => rows::activate_row(simd, activation, x, out),
                 // Named again so that the loop is compiled for this function alone.
-                UnaryFn::Affine { scale, offset } => map(x, out, |x| UnaryFn::Affine { scale, offset }.apply(x)),
-                function => map(x, out, |x| function.apply(x)),
-            }
+                UnaryFn::Affine { scale, offset } =>
+                    zip_map([x], out, |[x]| UnaryFn::Affine { scale, offset }.apply(x)),
+                function => out.iter_mut().zip(x).for_each(|(out, &x)| *out = function.apply(x)),
+            });
         });
         Ok(())
     }
 
     pub(super) fn binary(&mut self, Binary { function, a, b, out }: &Binary) -> Result<()> {
+        // Operands that repeat nothing, or are one value, need no rows.
+        let is_flat = [a, b].iter().all(|operand| operand.len() == out.len() || operand.len() == 1);
+        let (isa, cols) = (self.isa, out.cols().max(1));
         let operands = [(input::<f32>(a)?, a.rows(), a.cols()), (input(b)?, b.rows(), b.cols())];
-        self.pool.for_rows(&mut output(out)?, out.cols(), |index, out| {
-            let [a, b] = operands.each_ref().map(|(values, rows, cols)| row(values, index.min(rows - 1), *cols));
-            match function {
-                BinaryFn::Add => zip(a, b, out, |a, b| BinaryFn::Add.apply(a, b)),
-                BinaryFn::Mul => zip(a, b, out, |a, b| BinaryFn::Mul.apply(a, b)),
-                function => zip(a, b, out, |a, b| function.apply(a, b)),
-            }
-        });
+        self.pool.for_runs(
+            [&mut output(out)?],
+            if is_flat { RUN } else { RUN.next_multiple_of(cols) },
+            |run, [out]| {
+                with_simd!(isa, |_simd| for (index, out) in
+                    (run.start / cols..).zip(out.chunks_mut(if is_flat { RUN } else { cols }))
+                {
+                    let mut parts: [&[f32]; 2] = [&[]; 2];
+                    for (part, (values, rows, cols)) in parts.iter_mut().zip(&operands) {
+                        *part = if is_flat && values.len() > 1 {
+                            &values[run.clone()]
+                        } else {
+                            row(values, index.min(rows - 1), *cols)
+                        };
+                    }
+                    let [a, b] = parts;
+                    match function {
+                        BinaryFn::Add => zip(a, b, out, |a, b| BinaryFn::Add.apply(a, b)),
+                        BinaryFn::Sub => zip(a, b, out, |a, b| BinaryFn::Sub.apply(a, b)),
+                        BinaryFn::Mul => zip(a, b, out, |a, b| BinaryFn::Mul.apply(a, b)),
+                        BinaryFn::Div => zip(a, b, out, |a, b| BinaryFn::Div.apply(a, b)),
+                        BinaryFn::Greater => zip(a, b, out, |a, b| BinaryFn::Greater.apply(a, b)),
+                    }
+                });
+            },
+        );
         Ok(())
     }
 
@@ -107,24 +129,13 @@ impl Executor {
     }
 }
 
-#[inline(always)]
-fn map(x: &[f32], out: &mut [f32], function: impl Fn(f32) -> f32) {
-    for (out, &x) in out.iter_mut().zip(x) {
-        *out = function(x);
-    }
-}
-
 /// An operand of one value is repeated.
 #[inline(always)]
 fn zip(a: &[f32], b: &[f32], out: &mut [f32], function: impl Fn(f32, f32) -> f32) {
     match (a, b) {
         (&[a], &[b]) => out.fill(function(a, b)),
-        (&[a], _) => map(b, out, |b| function(a, b)),
-        (_, &[b]) => map(a, out, |a| function(a, b)),
-        _ => {
-            for (out, (&a, &b)) in out.iter_mut().zip(a.iter().zip(b)) {
-                *out = function(a, b);
-            }
-        }
+        (&[a], _) => zip_map([b], out, |[b]| function(a, b)),
+        (_, &[b]) => zip_map([a], out, |[a]| function(a, b)),
+        _ => zip_map([a, b], out, |[a, b]| function(a, b)),
     }
 }

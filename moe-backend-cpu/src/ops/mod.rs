@@ -57,6 +57,9 @@ struct Scratch {
 /// The most tokens that go through a product together: enough to amortise reading the weights, few enough for L2.
 const TOKEN_CHUNK: usize = 256;
 
+/// Values that an elementwise task takes at a time. They stay in the first-level cache between its loops.
+const RUN: usize = 1024;
+
 /// Two products' outputs.
 struct Outputs(Box<AlignedOutputs>);
 

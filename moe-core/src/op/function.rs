@@ -122,6 +122,7 @@ pub enum UnaryFn {
 
 impl UnaryFn {
     /// The value at `x`.
+    #[inline]
     pub fn apply(self, x: f32) -> f32 {
         match self {
             Self::Affine { scale, offset } => scale * x + offset,
@@ -154,6 +155,7 @@ pub enum BinaryFn {
 
 impl BinaryFn {
     /// The value for one pair.
+    #[inline]
     pub fn apply(self, a: f32, b: f32) -> f32 {
         match self {
             Self::Add => a + b,

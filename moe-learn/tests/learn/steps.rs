@@ -1,12 +1,17 @@
 //! What a step does, and what it leaves alone.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
 use moe_backend_cpu::Cpu;
 use moe_core::{
-    Cx, NONE,
+    Backend, Buffer, CheckedOp, Cx, Device, HostMatrix, NONE, Op, Result, Tensor,
     balancer::{AuxLoss, LossFree},
 };
 use moe_learn::{Learner, Lora, Method, Rates, Row, Settings};
-use moe_models::Checkpoint;
+use moe_models::{Checkpoint, Copies, RandomWeights};
 
 use crate::{assert_close, cpu, fixture, open, read, rows};
 
@@ -48,6 +53,56 @@ fn threads_recomputation_and_resuming_change_no_bit() {
     }
     assert_eq!(train(&mut second, 3..6), reports[3..]);
     assert_eq!(state(&cx, &second), state(&cx, &whole));
+}
+
+/// Counts the bytes that are allocated.
+struct Metered(Device, AtomicUsize);
+
+impl Backend for Metered {
+    fn name(&self) -> &str {
+        "metered"
+    }
+
+    fn supports(&self, op: &Op) -> bool {
+        self.0.supports(op)
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        self.1.fetch_add(bytes, Relaxed);
+        self.0.alloc(bytes)
+    }
+
+    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
+        self.0.load(matrices)
+    }
+
+    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
+        self.0.write(dst, bytes)
+    }
+
+    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.0.read(src, bytes)
+    }
+
+    fn run(&self, op: &CheckedOp) -> Result<()> {
+        self.0.run(op)
+    }
+}
+
+#[test]
+fn under_recomputation_a_layer_adds_little_more_than_its_two_inputs() {
+    let base = Checkpoint::open_folder(&fixture("mixtral")).unwrap();
+    let bytes = |layers: usize, recompute| {
+        let (device, mut spec) = (Arc::new(Metered(Cpu::device(1).unwrap(), 0.into())), base.spec.clone());
+        spec.layers.resize(layers, spec.layers[0].clone());
+        let (cx, weights) = (Cx::new(device.clone()), RandomWeights::new(base.storage.clone(), Copies::Shared));
+        let settings = Settings { recompute, trained: Some(vec!["embedding".into()]), ..Settings::default() };
+        Learner::new(&cx, &spec, &weights, settings).unwrap().gradients(0, &[rows(&[200])]).unwrap();
+        device.1.load(Relaxed)
+    };
+    let inputs_per_layer = |recompute| (bytes(5, recompute) - bytes(4, recompute)) / (200 * base.spec.width * 4);
+    let [recomputed, kept] = [true, false].map(inputs_per_layer);
+    assert!(recomputed <= 3 && kept > 8, "{recomputed} and {kept}");
 }
 
 #[test]

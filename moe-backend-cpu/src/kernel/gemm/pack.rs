@@ -4,6 +4,7 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::Operand;
 use crate::{
+    kernel::rows::zip_map,
     memory::Line,
     simd::{MAX_LANES, Simd},
 };
@@ -25,18 +26,10 @@ fn rounded(value: f32) -> u32 {
 /// Makes a word of each value of `low`, with that of `high` or zero if the words are pairs.
 #[inline(always)]
 fn join(low: &[f32], high: Option<&[f32]>, out: &mut [u32]) {
-    let Some(high) = high else {
-        for (out, low) in out.iter_mut().zip(low) {
-            *out = low.to_bits();
-        }
-        return;
-    };
-    for (out, (&low, &high)) in out.iter_mut().zip(low.iter().zip(high)) {
-        *out = rounded(low) >> 16 | rounded(high) & 0xffff_0000;
-    }
-    for (out, &low) in out[high.len()..].iter_mut().zip(&low[high.len()..]) {
-        *out = rounded(low) >> 16;
-    }
+    let Some(high) = high else { return zip_map([low], out, |[value]| value.to_bits()) };
+    let (pairs, rest) = out.split_at_mut(high.len());
+    zip_map([low, high], pairs, |[low, high]| rounded(low) >> 16 | rounded(high) & 0xffff_0000);
+    zip_map([&low[high.len()..]], rest, |[low]| rounded(low) >> 16);
 }
 
 impl Words {

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Queries in a block. Fewer waste less above the diagonal, but pack the keys more often.
-const QUERIES: usize = 48;
+const QUERIES: usize = 64;
 
 /// Where the sequences start, if the op is one that these kernels do.
 pub fn own_starts(op: &RowAttention) -> Option<&Tensor> {

@@ -8,10 +8,7 @@ mod update;
 
 use moe_core::{Result, op::Training};
 
-use super::Executor;
-
-/// Values that an elementwise task takes at a time. They stay in the first-level cache between its loops.
-const RUN: usize = 1024;
+use super::{Executor, RUN};
 
 pub fn supports(op: &Training) -> bool {
     match op {
