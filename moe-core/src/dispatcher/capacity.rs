@@ -159,7 +159,7 @@ impl Request {
 }
 
 /// One expert's share of `tokens` tokens with `per_token` edges each, rounded up, and at most all of them.
-pub(crate) fn capacity(tokens: usize, per_token: f64, experts: usize) -> usize {
+pub fn capacity(tokens: usize, per_token: f64, experts: usize) -> usize {
     // 1.1 * 50 is a hair above 55 in binary, and must not round up to 56.
     const SHY: f64 = 0.999_999_999_999;
     tokens.min((SHY * per_token * tokens as f64 / experts as f64).ceil() as usize)

@@ -8,8 +8,8 @@ mod dropless;
 
 use std::fmt::Debug;
 
-pub use capacity::{Capacity, Limit, Overflow, Priority};
-pub(crate) use capacity::{best_first, capacity};
+pub(crate) use capacity::best_first;
+pub use capacity::{Capacity, Limit, Overflow, Priority, capacity};
 pub use dropless::Dropless;
 
 use crate::{Cx, Expert, Result, RouteInput, Router, Routing, Scope, Tensor};
