@@ -4,6 +4,7 @@ mod backends;
 mod commands;
 mod convert;
 mod input;
+mod monitor;
 mod options;
 mod output;
 mod parallel;

@@ -1,6 +1,6 @@
 //! The options that every model command shares, and opening a model by them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
@@ -11,8 +11,10 @@ use moe_models::{
     gguf::Gguf,
     quantize::{self, Recipe},
 };
+use moe_train::adapter::Adapter;
 
 use crate::{
+    Usage,
     backends::{Backend, BackendName},
     convert::with_quantizer,
     output::Bars,
@@ -89,6 +91,9 @@ pub struct ModelOptions {
     /// The precision of the weights
     #[arg(long, value_enum, default_value_t = Weights::Stored)]
     pub weights: Weights,
+    /// The folder of a LoRA adapter, which is added to the weights as they load
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
     /// The precision of the attention cache
     #[arg(long, value_enum, default_value_t = Kv::F16)]
     pub kv: Kv,
@@ -100,7 +105,7 @@ pub struct ModelOptions {
     threads: Option<usize>,
     /// Overrides the number of experts that each token is sent to
     #[arg(long, value_name = "K", value_parser = count())]
-    experts_per_token: Option<usize>,
+    pub experts_per_token: Option<usize>,
     /// The most tokens in one forward pass [default: 512 on the CPU]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 16))]
     step_tokens: Option<usize>,
@@ -158,6 +163,7 @@ impl ModelOptions {
         let mut checkpoint = Checkpoint::open(model, &bars.progress())?;
         let mut spec = checkpoint.spec.clone();
         self.adjust(&mut spec)?;
+        let adapter = self.adapter(&checkpoint)?;
         if let Some(recipe) = self.weights.recipe() {
             // Calibration sees the model as it was published, so one conversion serves every setting.
             let cache = quantize::cache_folder()?;
@@ -165,11 +171,19 @@ impl ModelOptions {
             checkpoint = with_quantizer(recipe, None, convert)?;
         }
         checkpoint.spec = spec;
-        Ok(checkpoint)
+        Ok(adapter.apply(checkpoint))
+    }
+
+    /// That of `--adapter`, or one that changes nothing.
+    pub fn adapter(&self, Checkpoint { config, spec, .. }: &Checkpoint) -> Result<Adapter> {
+        Ok(self.adapter.as_ref().map(|folder| Adapter::read(folder, config, spec)).transpose()?.unwrap_or_default())
     }
 
     /// The spec of a config, for commands that need no weights.
     pub fn spec(&self, config: &Config) -> Result<ModelSpec> {
+        if self.adapter.is_some() {
+            Err(Usage("--adapter changes weights, and none are read here"))?;
+        }
         let mut spec = family::spec(config)?;
         self.adjust(&mut spec)?;
         Ok(spec)

@@ -2,13 +2,16 @@
 
 mod bench;
 mod cache;
+mod compare;
 mod devices;
 mod eval;
 mod inspect;
+mod merge;
 mod plan;
 mod quantize;
 mod run;
 mod serve;
+mod train;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -16,6 +19,12 @@ pub enum Command {
     Run(run::Run),
     /// Serve an OpenAI-compatible API
     Serve(serve::Serve),
+    /// Train a new model, fine-tune one, or train an adapter
+    Train(train::Train),
+    /// Train several recipes on one budget, and write a table and plots
+    Compare(compare::Compare),
+    /// Write a model with its adapter added as a checkpoint folder
+    Merge(merge::Merge),
     /// Score token ids or a text
     Eval(eval::Eval),
     /// Measure the speed of prefill and decode
@@ -37,6 +46,9 @@ impl Command {
         match self {
             Self::Run(command) => command.execute(),
             Self::Serve(command) => command.execute(),
+            Self::Train(command) => command.execute(),
+            Self::Compare(command) => command.execute(),
+            Self::Merge(command) => command.execute(),
             Self::Eval(command) => command.execute(),
             Self::Bench(command) => command.execute(),
             Self::Inspect(command) => command.execute(),

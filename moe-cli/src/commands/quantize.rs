@@ -98,7 +98,8 @@ impl Quantize {
         let text = self.calibration.as_deref().map(input::read_file).transpose()?;
         self.options.host()?;
         let bars = Bars::default();
-        let mut source = Checkpoint::open(&self.model, &bars.progress())?;
+        let source = Checkpoint::open(&self.model, &bars.progress())?;
+        let mut source = self.options.adapter(&source)?.apply(source);
         self.options.adjust(&mut source.spec)?;
         with_quantizer(recipe, text, |quantizer| {
             quantize::export(&source, recipe, quantizer, &self.output, &bars.progress())

@@ -9,6 +9,7 @@ mod parallel;
 mod quantize;
 #[cfg(unix)]
 mod serve;
+mod train;
 
 use std::{
     ffi::OsStr,

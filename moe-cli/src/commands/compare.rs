@@ -1,0 +1,40 @@
+//! `compare`: several recipes on one budget.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::train::Training;
+use crate::{
+    options::count_up_to,
+    output::{note, show, show_line},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  moe-cli compare recipes/experiments/{top-2,dense}.toml --data book.txt -o moe-or-dense --steps 500")]
+pub struct Compare {
+    /// TOML files, or built-in recipes
+    #[arg(required = true, value_name = "RECIPE")]
+    recipes: Vec<String>,
+    /// Runs of each recipe, with its own seed and those that follow
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count_up_to(1000))]
+    seeds: usize,
+    #[command(flatten)]
+    training: Training,
+}
+
+impl Compare {
+    pub fn execute(self) -> Result<()> {
+        let named = |path: &String| {
+            let name = Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into();
+            Ok((name, self.training.recipe(path).with_context(|| path.clone())?))
+        };
+        let (recipes, seeds) = (self.recipes.iter().map(named).collect::<Result<Vec<_>>>()?, self.seeds as u64);
+        let found =
+            self.training.with_job(|cx, job, monitor| moe_train::compare(cx, &recipes, seeds, &job, monitor))?;
+        let comparison = found.context("stopped, and saved; run the same command to go on")?;
+        note(format_args!("The table and the plots are in {}.", self.training.output.display()));
+        Ok(if self.training.json { show_line(serde_json::to_string(&comparison)?) } else { show(comparison) }?)
+    }
+}

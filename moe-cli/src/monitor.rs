@@ -1,0 +1,106 @@
+//! The live display of a training run, and the signals that stop one.
+
+use std::{
+    fmt::Write,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use moe_core::Load;
+use moe_train::{Observer, Record};
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    flag,
+};
+
+use crate::output::note;
+
+const MAX_LAYERS: usize = 8;
+const MAX_BARS: usize = 40;
+/// The share of a running mean that survives a step.
+const SMOOTHING: f32 = 0.9;
+
+pub struct Monitor {
+    bar: ProgressBar,
+    /// Set by the first signal, once a run has begun. Until then there is nothing to save.
+    stop: Option<Arc<AtomicBool>>,
+    /// Running means of the loss and of the tokens a second.
+    means: Option<[f32; 2]>,
+    valid_loss: Option<f32>,
+}
+
+impl Default for Monitor {
+    fn default() -> Self {
+        Self { bar: ProgressBar::hidden(), stop: None, means: None, valid_loss: None }
+    }
+}
+
+impl Observer for Monitor {
+    fn begin(&mut self, folder: &Path, done: u64, steps: u64) {
+        let style = ProgressStyle::with_template("{wide_bar} step {pos}/{len}, {eta} left\n{msg}");
+        self.bar = ProgressBar::new(steps).with_position(done).with_finish(ProgressFinish::AndClear);
+        self.bar.set_style(style.expect("our template is valid"));
+        self.bar.reset_eta();
+        (self.means, self.valid_loss) = (None, None);
+        self.note(&format!("Training in {}, {done} of {steps} steps done. Ctrl-C saves and stops.", folder.display()));
+        self.stop.get_or_insert_with(|| {
+            let stop = Arc::<AtomicBool>::default();
+            for signal in [SIGINT, SIGTERM] {
+                // In this order, only a second signal ends the process at once.
+                let listening = flag::register_conditional_default(signal, stop.clone());
+                listening.and_then(|_| flag::register(signal, stop.clone())).expect("these signals can be caught");
+            }
+            stop
+        });
+    }
+
+    fn step(&mut self, record: &Record, loads: &[(usize, Load)]) {
+        let now = [record.train_loss, record.tokens as f32 / record.seconds];
+        let before = self.means.unwrap_or(now);
+        let [loss, speed] = *self.means.insert([0, 1].map(|at| now[at] + SMOOTHING * (before[at] - now[at])));
+        self.valid_loss = record.validation.as_ref().map(|score| score.valid_loss).or(self.valid_loss);
+        let held_out = self.valid_loss.map(|loss| format!(", held out {loss:.4}")).unwrap_or_default();
+        let mut text = format!("loss {loss:.4}{held_out}, {speed:.0} tokens/s");
+        self.bar.set_position(record.step);
+        if !self.bar.is_hidden() {
+            for (layer, load) in loads.iter().step_by(loads.len().div_ceil(MAX_LAYERS).max(1)) {
+                let (violation, dropped) = (load.max_violation(), 100.0 * load.dropped_fraction());
+                let _ = write!(text, "\nlayer {layer:<2} {} MaxVio {violation:.2}, {dropped:.1}% dropped", bars(load));
+            }
+            self.bar.set_message(text);
+        } else if record.validation.is_some() {
+            let (violation, dropped) = (record.max_violation, 100.0 * record.dropped_fraction);
+            note(format_args!("step {}: {text}, MaxVio {violation:.2}, {dropped:.1}% dropped", record.step));
+        }
+    }
+
+    fn note(&mut self, text: &str) {
+        self.bar.suspend(|| note(text));
+    }
+
+    fn wants_stop(&mut self) -> bool {
+        self.stop.as_ref().is_some_and(|stop| stop.load(Relaxed))
+    }
+}
+
+/// A bar for each expert, or for each run of them. An even load is half high, and only none is blank.
+fn bars(load: &Load) -> String {
+    const HEIGHTS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let mean = |counts: &[u64]| counts.iter().sum::<u64>() as f64 / counts.len() as f64;
+    let (even, runs) = (mean(&load.chosen), load.chosen.chunks(load.chosen.len().div_ceil(MAX_BARS)));
+    runs.map(|run| HEIGHTS[((4.0 * mean(run) / even).ceil() as usize).min(8)]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bars_show_idle_even_and_crowded_experts() {
+        assert_eq!(bars(&Load { chosen: vec![0, 1, 10, 29], served: Vec::new() }), " ▁▄█");
+    }
+}

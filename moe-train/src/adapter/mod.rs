@@ -1,0 +1,81 @@
+//! Low-rank adapters in PEFT's format: reading, writing, and adding them to a model's weights.
+
+mod layout;
+mod peft;
+
+use std::{collections::HashMap, sync::Arc};
+
+pub(crate) use layout::check_target;
+use moe_core::{Format, HostMatrix};
+use moe_models::{Checkpoint, Param, Storage, WeightSource, checkpoint, spec::ParamId};
+use ndarray::{Array2, linalg::general_mat_mul};
+use rayon::prelude::*;
+
+/// Changes to some of a model's matrices.
+#[derive(Debug, Clone, Default)]
+pub struct Adapter {
+    /// By parameter, and by the place of the matrix among that parameter's.
+    pub factors: HashMap<(ParamId, usize), Factors>,
+}
+
+/// The change `scale * b a` to one matrix.
+#[derive(Debug, Clone)]
+pub struct Factors {
+    /// `[rank, inputs]`.
+    pub a: Array2<f32>,
+    /// `[outputs, rank]`.
+    pub b: Array2<f32>,
+    /// Usually alpha over the rank.
+    pub scale: f32,
+}
+
+impl Factors {
+    fn transposed(self) -> Self {
+        Self { a: self.b.reversed_axes(), b: self.a.reversed_axes(), ..self }
+    }
+}
+
+impl Adapter {
+    /// Makes `checkpoint` add the products to its matrices when they are loaded.
+    ///
+    /// Those matrices get the checkpoint's float type, even if they were quantised: rounding them to a few bits again
+    /// would lose the change.
+    pub fn apply(self, mut checkpoint: Checkpoint) -> Checkpoint {
+        if self.factors.is_empty() {
+            return checkpoint;
+        }
+        let (storage, float) = (&checkpoint.storage, checkpoint.storage.float);
+        let format = |param: Param| (param.id, if self.touches(&param) { float } else { storage.format(&param) });
+        checkpoint.storage =
+            Storage { float, recipe: None, listed: Arc::new(checkpoint.spec.params().map(format).collect()) };
+        checkpoint.weights = Box::new(Adapted { base: checkpoint.weights, adapter: self, float });
+        checkpoint
+    }
+
+    fn touches(&self, param: &Param) -> bool {
+        (0..param.count).any(|index| self.factors.contains_key(&(param.id, index)))
+    }
+}
+
+struct Adapted {
+    base: Box<dyn WeightSource>,
+    adapter: Adapter,
+    float: Format,
+}
+
+impl WeightSource for Adapted {
+    fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
+        let matrices = self.base.checked(param)?;
+        if !self.adapter.touches(param) {
+            return Ok(matrices);
+        }
+        let adapt = |(index, matrix): (usize, HostMatrix)| {
+            let mut values = matrix.decode();
+            if let Some(Factors { a, b, scale }) = self.adapter.factors.get(&(param.id, index)) {
+                general_mat_mul(*scale, b, a, 1.0, &mut values);
+            }
+            checkpoint::as_floats(param, &HostMatrix::from_f32(values.view())?, self.float)
+        };
+        matrices.into_par_iter().enumerate().map(adapt).collect()
+    }
+}

@@ -1,0 +1,196 @@
+//! From a recipe to the model that is trained, and to the checkpoint that it becomes.
+
+use std::sync::Arc;
+
+use moe_core::{
+    Cx, HostMatrix, Tensor,
+    description::{Registry, Strategy},
+};
+use moe_models::{
+    Checkpoint, Config, Model, ModelSpec, Param, WeightSource, checkpoint, family,
+    spec::{Choice, Described, LayerSpec, OwnParam, ParamId, Part, Strategies},
+};
+use serde_json::{Value, json};
+
+use crate::{Error, Initial, Recipe, Result, data::Vocabulary};
+
+/// Keys of a config that matter to a checkpoint although no family reads them.
+const OTHER_KEYS: [&str; 5] = ["initializer_range", "architectures", "bos_token_id", "eos_token_id", "pad_token_id"];
+
+/// A model in training. As a [`WeightSource`] it gives the weights to start from.
+pub(crate) struct Blueprint<'a> {
+    /// Of the checkpoint that is written. It names only those strategies that matter at inference.
+    pub config: Config,
+    /// With every strategy.
+    pub spec: ModelSpec,
+    base: Option<&'a Checkpoint>,
+    initial: Initial,
+}
+
+impl<'a> Blueprint<'a> {
+    pub fn new(
+        cx: &Cx,
+        recipe: &Recipe,
+        base: Option<&'a Checkpoint>,
+        vocabulary: &Vocabulary,
+        registry: &Arc<Registry>,
+    ) -> Result<Self> {
+        let (mut config, mut spec) = match base {
+            Some(base) => (tuned_config(base), base.spec.clone()),
+            None => new_model(recipe, vocabulary)?,
+        };
+        if recipe.data.context > spec.context {
+            return Err(Error::recipe("data.context", format!("it is more than the model's {}", spec.context)));
+        }
+        if base.is_none() || recipe.data.tokenizer.is_some() {
+            if vocabulary.size() > spec.vocabulary {
+                let problem = format!("it has {} tokens, but the model only {}", vocabulary.size(), spec.vocabulary);
+                return Err(Error::recipe("data.tokenizer", problem));
+            }
+            config.0.insert("eos_token_id".into(), json!(vocabulary.end));
+        }
+
+        let inherited = spec.strategies().map(|described| described.layer.clone()).unwrap_or_default();
+        let was_biased = spec.strategies().is_some_and(|described| described.biased);
+        let Strategies { router, expert, dispatcher, .. } = recipe.moe.clone();
+        if base.is_some() && expert.is_some() && expert != inherited.expert {
+            return Err(Error::recipe("moe.expert", "the model's weights are for the experts that it has"));
+        }
+        let wanted = Strategies {
+            router: router.or(inherited.router),
+            expert: expert.or(inherited.expert),
+            dispatcher: dispatcher.or(inherited.dispatcher),
+            ..recipe.moe.clone()
+        };
+        // A dense model has nothing for them to change, so a recipe can extend one for a mixture.
+        if let Some(moe) = spec.layers.iter().find_map(LayerSpec::moe).filter(|_| wanted != Strategies::default()) {
+            let describe = |strategies| {
+                Described::new(cx, strategies, registry.clone(), spec.width, moe)
+                    .map_err(|it| Error::in_table("moe", it))
+            };
+            let (training, mut inference) = (describe(wanted.clone())?, describe(at_inference(wanted))?);
+            let has_bias = spec.layers.iter().filter_map(LayerSpec::moe).any(|moe| moe.choice == Choice::Balanced);
+            let is_bias_new = training.biased && !has_bias;
+            inference.biased = is_bias_new || was_biased;
+            let is_new = inference.layer != Strategies::default() || is_bias_new;
+            if recipe.lora.is_some() && (training.biased || (is_new && spec.strategies() != Some(&inference))) {
+                return Err(Error::recipe("moe", "an adapter cannot hold a router, a dispatcher or a balancing bias"));
+            }
+            if is_new {
+                inference.store(&mut config);
+            }
+            spec.set_strategies(training);
+        }
+        let initial = Initial::new(&config, &spec, recipe.seed).map_err(|error| Error::in_table("model", error))?;
+        Ok(Self { config, spec, base, initial })
+    }
+}
+
+impl WeightSource for Blueprint<'_> {
+    fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
+        let Some(base) = self.base else { return self.initial.matrices(param) };
+        let is_held = |other: &Param| {
+            let siblings = other.id.layer.map_or_else(|| base.spec.outer_params(), |it| base.spec.layer_params(it));
+            siblings.iter().any(|held| (held.id, held.count, held.shape) == (other.id, other.count, other.shape))
+        };
+        match counterpart(param, &self.spec, &base.spec).filter(is_held) {
+            Some(held) => base.weights.matrices(&held),
+            None => self.initial.matrices(param),
+        }
+    }
+}
+
+/// The same parameter in a spec whose strategies list theirs in another order.
+fn counterpart(param: &Param, from: &ModelSpec, to: &ModelSpec) -> Option<Param> {
+    let Part::Own(index) = param.id.part else { return Some(*param) };
+    let part = to.strategies()?.part(&from.strategies()?.parameters[usize::from(index)].name)?;
+    Some(Param { id: ParamId { part, ..param.id }, ..*param })
+}
+
+/// Without what acts only in training.
+fn at_inference(Strategies { router, expert, dispatcher, .. }: Strategies) -> Strategies {
+    let serves_all = |Strategy { kind, settings }: &Strategy| {
+        kind == "dropless" || (kind == "capacity" && settings.get("when").is_none_or(|when| when == "training"))
+    };
+    Strategies { router, expert, dispatcher: dispatcher.filter(|it| !serves_all(it)), ..Strategies::default() }
+}
+
+fn new_model(recipe: &Recipe, vocabulary: &Vocabulary) -> Result<(Config, ModelSpec)> {
+    if recipe.model.0.is_empty() || recipe.lora.is_some() {
+        return Err(Error::recipe("model", "this recipe is for fine-tuning; name the model with --from"));
+    }
+    let mut given = recipe.model.0.clone();
+    let mut config = match given.remove("preset") {
+        Some(Value::String(name)) => checkpoint::describe(&name)?.0,
+        Some(_) => return Err(Error::recipe("model.preset", "it must name a preset, a folder or a hub model")),
+        None => Config::default(),
+    };
+    if let Some(Value::Object(text)) = config.0.remove("text_config") {
+        config = Config(text);
+    }
+    config.0.retain(|key, _| !["quantization_config", "torch_dtype", "num_nextn_predict_layers"].contains(&&**key));
+    config.0.extend(["bos_token_id", "pad_token_id"].map(|key| (key.into(), Value::Null)));
+    config.0.insert("vocab_size".into(), vocabulary.size().into());
+    config.0.entry("max_position_embeddings").or_insert(recipe.data.context.into());
+    config.0.extend(given.clone());
+    config.0.insert("dtype".into(), "float32".into());
+    // Where these are absent, transformers has other defaults for some families.
+    if let Some(heads) = config.0.get("num_attention_heads").cloned() {
+        config.0.entry("num_key_value_heads").or_insert(heads);
+    }
+    let spec = family::spec(&config).map_err(|error| Error::in_table("model", error))?;
+
+    // A family reads a key if nonsense under it makes a difference.
+    let is_read = |key: &String| {
+        let mut spoilt = config.clone();
+        spoilt.0.insert(key.clone(), json!([{ "": [] }]));
+        OTHER_KEYS.contains(&&**key) || !family::spec(&spoilt).is_ok_and(|other| other == spec)
+    };
+    match given.keys().find(|key| !is_read(key)) {
+        Some(key) => {
+            let family: String = config.get("model_type")?;
+            let problem = format!("the family `{family}` has no such key, or another key overrides it");
+            Err(Error::recipe(format_args!("model.{key}"), problem))
+        }
+        None => Ok((config, spec)),
+    }
+}
+
+/// The config of `base`, with any number of experts per token that its spec was given.
+fn tuned_config(base: &Checkpoint) -> Config {
+    let mut config = base.config.clone();
+    if let Some(moe) = base.spec.layers.iter().find_map(LayerSpec::moe) {
+        config.replace("num_experts_per_tok", moe.selection.k);
+    }
+    config
+}
+
+/// The weights of a trained model, for the spec of its checkpoint.
+pub(crate) struct Trained<'a> {
+    pub cx: &'a Cx,
+    pub model: &'a Model,
+    /// By the spec of `model`.
+    pub weights: &'a dyn WeightSource,
+    pub spec: &'a ModelSpec,
+}
+
+impl WeightSource for Trained<'_> {
+    fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
+        let moe = self.model.moe_layers().find(|(layer, _)| Some(*layer) == param.id.layer).map(|(_, moe)| moe);
+        let router_state = self.spec.strategies().and_then(|described| described.part(OwnParam::ROUTER_STATE));
+        // These are learnt without gradients, in tensors that the strategies hold.
+        let terms: Vec<&Tensor> = match moe {
+            Some(moe) if param.id.part == Part::Balance => moe.balancers.iter().filter_map(|it| it.bias()).collect(),
+            Some(moe) if Some(param.id.part) == router_state => moe.router.state().into_iter().collect(),
+            _ => {
+                let held = counterpart(param, self.spec, self.model.spec());
+                return self.weights.matrices(&held.expect("inference has no strategy that training lacks"));
+            }
+        };
+        let mut sum = ndarray::Array2::zeros(param.shape);
+        for term in terms {
+            sum += &ndarray::aview1(&self.cx.read::<f32>(term)?);
+        }
+        Ok(vec![HostMatrix::from_f32(sum.view())?])
+    }
+}

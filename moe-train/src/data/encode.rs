@@ -1,0 +1,84 @@
+//! Turning a data file into a file of tokens.
+
+use std::{io::Write, path::Path};
+
+use moe_models::Message;
+use serde_json::Map;
+
+use super::{FIRST, GIVEN, Source, Vocabulary, source::Piece};
+use crate::{Result, error::At, files};
+
+/// What reading the data found.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Encoded {
+    /// See [`Source::digest`].
+    pub digest: String,
+    /// Conversations that lost their end to the context's length.
+    pub cut: u64,
+    /// Those that were left out, since no answer began within it.
+    pub left_out: u64,
+}
+
+/// Writes the tokens of `source` to `path`, for [`Dataset::open`](super::Dataset::open).
+pub fn encode(mut source: Source, vocabulary: &Vocabulary, context: usize, path: &Path) -> Result<Encoded> {
+    files::replace_with(path, |file| {
+        let (mut found, is_chat) = (Encoded::default(), source.is_chat());
+        while let Some(piece) = source.next_piece()? {
+            let words = match (piece, is_chat) {
+                (Piece::Text(text), _) => vocabulary.encode(&text)?,
+                (Piece::Document(text), false) => vocabulary.encode(&text)?.into_iter().chain(vocabulary.end).collect(),
+                (Piece::Chat(messages), true) => {
+                    let rows = chat_rows(vocabulary, &messages).map_err(|problem| source.fault(problem))?;
+                    rows.into_iter().flat_map(|row| found.fit(row, context)).collect()
+                }
+                _ => return Err(source.fault("a file holds texts or conversations, and this differs from line 1")),
+            };
+            words.iter().try_for_each(|word| file.write_all(&word.to_le_bytes())).at(path)?;
+        }
+        Ok(Encoded { digest: source.digest()?, ..found })
+    })
+}
+
+impl Encoded {
+    /// What is kept of a row, marked as one.
+    fn fit(&mut self, mut row: Vec<u32>, context: usize) -> Vec<u32> {
+        let is_long = row.len() > context;
+        row.truncate(context);
+        if row.iter().skip(1).all(|word| word & GIVEN != 0) {
+            self.left_out += 1;
+            return Vec::new();
+        }
+        self.cut += u64::from(is_long);
+        row[0] |= FIRST;
+        row
+    }
+}
+
+/// The tokens of a conversation up to its last answer, with all but the answers marked as given.
+///
+/// Some templates write an answer differently once more turns follow. Then a new row starts, so that each answer is
+/// learnt as the model must write it, after the prompt that it will get.
+fn chat_rows(vocabulary: &Vocabulary, messages: &[Message]) -> Result<Vec<Vec<u32>>, String> {
+    if vocabulary.tokenizer.template().is_none() {
+        return Err("the model has no chat template, so it can only learn from text".into());
+    }
+    let render = |messages, is_open: bool| {
+        let variables = Map::from_iter([("add_generation_prompt".into(), is_open.into())]);
+        vocabulary.tokenizer.chat_with(messages, variables).map_err(|error| error.to_string())
+    };
+    let (mut rows, mut row) = (Vec::new(), Vec::<u32>::new());
+    for (turn, _) in messages.iter().enumerate().skip(1).filter(|(_, message)| message.role == "assistant") {
+        let (prompt, answered) = (render(&messages[..turn], true)?, render(&messages[..=turn], false)?);
+        let given = prompt.iter().zip(&answered).take_while(|(a, b)| a == b).count();
+        if row.len() > answered.len() || row.iter().zip(&answered).any(|(word, id)| word & !GIVEN != *id) {
+            rows.push(std::mem::take(&mut row));
+        }
+        let new = answered.iter().enumerate().skip(row.len());
+        row.extend(new.map(|(place, &id)| if place < given { id | GIVEN } else { id }));
+    }
+    if row.is_empty() {
+        return Err("no message with the role `assistant` follows another, so there is nothing to learn".into());
+    }
+    rows.push(row);
+    Ok(rows)
+}

@@ -1,0 +1,127 @@
+//! Reading a file of text or of JSON lines, piece by piece.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use moe_models::Message;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, error::At};
+
+const MAX_LINE_BYTES: u64 = 1 << 28;
+/// Text is handed on in pieces of about this size.
+const PIECE_BYTES: usize = 1 << 16;
+
+/// A part of the data.
+pub(super) enum Piece {
+    /// More of one long text.
+    Text(String),
+    /// A whole text among others.
+    Document(String),
+    Chat(Vec<Message>),
+}
+
+/// A data file, with line feeds for line ends and without a byte-order mark.
+pub struct Source {
+    path: PathBuf,
+    reader: BufReader<File>,
+    /// Of the last line that was read.
+    line: u64,
+    hasher: blake3::Hasher,
+    pub(super) is_json: bool,
+    first: Option<String>,
+}
+
+impl Source {
+    /// Opens the file. It is JSON lines if its name says so, or if its first line is a JSON object.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (reader, hasher) = (BufReader::new(File::open(path).at(path)?), blake3::Hasher::new());
+        let mut source = Self { path: path.into(), reader, line: 0, hasher, is_json: false, first: None };
+        let first = source.next_line()?.ok_or_else(|| Error::file(path, "is empty"))?;
+        let is_named = |name| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(name));
+        source.is_json = ["jsonl", "ndjson", "json"].into_iter().any(is_named)
+            || serde_json::from_str::<Map<String, Value>>(&first).is_ok();
+        Ok(Self { first: Some(first), ..source })
+    }
+
+    /// Reads what is left, and gives a hash of all lines.
+    pub fn digest(mut self) -> Result<String> {
+        while self.next_line()?.is_some() {}
+        Ok(self.hasher.finalize().to_string())
+    }
+
+    /// Whether it starts with a conversation.
+    pub(crate) fn is_chat(&self) -> bool {
+        self.is_json && !matches!(self.first.as_deref().map(parse), Some(Ok(Piece::Document(_))))
+    }
+
+    pub(super) fn next_piece(&mut self) -> Result<Option<Piece>> {
+        let mut text = String::new();
+        while let Some(line) = self.next_line()? {
+            if self.is_json {
+                match line.trim() {
+                    "" => continue,
+                    record => return parse(record).map(Some).map_err(|problem| self.fault(problem)),
+                }
+            }
+            // Tokenizers join runs of white space, so a cut before any would change the tokens.
+            let is_clean_cut = !line.starts_with(char::is_whitespace) || text.len() >= 16 * PIECE_BYTES;
+            if text.len() >= PIECE_BYTES && is_clean_cut {
+                self.first = Some(line);
+                break;
+            }
+            text += &line;
+        }
+        Ok((!text.is_empty()).then_some(Piece::Text(text)))
+    }
+
+    /// An error about the last line that was read.
+    pub(super) fn fault(&self, problem: impl std::fmt::Display) -> Error {
+        Error::file(&self.path, format!("line {}: {problem}", self.line))
+    }
+
+    fn next_line(&mut self) -> Result<Option<String>> {
+        if let Some(line) = self.first.take() {
+            return Ok(Some(line));
+        }
+        let mut bytes = Vec::new();
+        if self.reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).at(&self.path)? == 0 {
+            return Ok(None);
+        }
+        self.line += 1;
+        if bytes.len() as u64 == MAX_LINE_BYTES {
+            return Err(self.fault("it is longer than the limit of 256 MiB"));
+        }
+        let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or_else(|| self.fault("it is not UTF-8 text; unpack the file, or save it as UTF-8"))?;
+        let line = format!("{}\n", text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']));
+        self.hasher.update(line.as_bytes());
+        Ok(Some(line))
+    }
+}
+
+fn parse(line: &str) -> Result<Piece, String> {
+    #[derive(Deserialize)]
+    #[serde(expecting = "one JSON object on each line")]
+    struct Record {
+        messages: Option<Vec<Message>>,
+        prompt: Option<String>,
+        completion: Option<String>,
+        text: Option<String>,
+    }
+    let record = serde_json::from_str(line).map_err(|error| {
+        format!("{}; each line must be one JSON object", error.to_string().replace("line 1 column", "column"))
+    })?;
+    match record {
+        Record { messages: Some(messages), .. } => Ok(Piece::Chat(messages)),
+        Record { prompt: Some(prompt), completion: Some(completion), .. } => {
+            Ok(Piece::Chat(vec![Message::new("user", prompt), Message::new("assistant", completion)]))
+        }
+        Record { text: Some(text), .. } => Ok(Piece::Document(text)),
+        _ => Err("it needs `messages`, or `prompt` and `completion`, or `text`".into()),
+    }
+}

@@ -1,0 +1,90 @@
+//! What a run leaves for other commands.
+
+use std::path::Path;
+
+use moe_core::Format;
+use moe_models::{
+    checkpoint::{Existing, Save},
+    family,
+};
+use serde::{Deserialize, Serialize};
+
+use super::Run;
+use crate::{
+    Result, Summary,
+    adapter::{Adapter, Factors},
+    blueprint::Trained,
+    error::At,
+    files,
+    state::Identity,
+};
+
+const VERSION: u32 = 1;
+
+/// The contents of `result.json`, which a run has once it has taken all its steps.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Finished {
+    version: u32,
+    pub summary: Summary,
+    pub identity: Identity,
+}
+
+impl Finished {
+    const FILE: &str = "result.json";
+
+    pub fn read(folder: &Path) -> Option<Self> {
+        files::read_json(&folder.join(Self::FILE)).ok().filter(|found: &Self| found.version == VERSION)
+    }
+}
+
+impl Run<'_> {
+    /// Writes the model as it is now, or its adapters.
+    pub(super) fn export(&self) -> Result<()> {
+        let (cx, folder, config) = (self.cx, &self.folder.path, &self.blueprint.config);
+        // That of an earlier end would no longer describe the model.
+        files::remove(&folder.join(Finished::FILE))?;
+        if let (Some((name, _)), Some(_)) = (self.job.base, &self.recipe.lora) {
+            let mut adapter = Adapter::default();
+            for found in self.learner.adapters() {
+                let (a, b) = (cx.read_array::<f32>(&found.a)?, cx.read_array::<f32>(&found.b)?);
+                let [a, b] =
+                    [&a, &b].map(|all| all.axis_chunks_iter(ndarray::Axis(0), all.nrows() / found.param.count));
+                let factors = a.zip(b).map(|(a, b)| Factors { a: a.to_owned(), b: b.to_owned(), scale: found.scale });
+                adapter.factors.extend((0..).map(|index| (found.param.id, index)).zip(factors));
+            }
+            return adapter.write(folder, name, config, &self.blueprint.spec);
+        }
+        let (spec, weights) = (&family::spec(config)?, &self.learner.weights(&self.blueprint));
+        let trained = Trained { cx, model: self.learner.model(), weights, spec };
+        let mut save =
+            Save::new(config, &trained, self.job.checkpoint().map_or(Format::F32, |base| base.storage.float));
+        (save.files, save.existing) = (self.vocabulary.files.clone(), Existing::Replace);
+        Ok(save.write(folder, &self.job.progress).map(drop)?)
+    }
+
+    pub(super) fn conclude(self) -> Result<Summary> {
+        let (metrics, spec, steps) = (&self.metrics, &self.blueprint.spec, self.header.step);
+        let score = metrics.records.iter().rev().find_map(|record| record.validation.as_ref());
+        let summary = Summary {
+            steps,
+            train_loss: metrics.lately(|record| record.train_loss),
+            valid_loss: score.map(|score| score.valid_loss),
+            initial_valid_loss: self.header.initial_valid_loss,
+            tok_s: metrics.tok_s(),
+            max_violation: score.map_or_else(|| metrics.lately(|it| it.max_violation), |it| it.valid_max_violation),
+            dropped_fraction: metrics.lately(|record| record.dropped_fraction),
+            experts_per_token: score.map(|score| score.valid_experts_per_token),
+            tokens: metrics.records.iter().map(|record| record.tokens).sum(),
+            epochs: steps as f32 * self.recipe.data.batch as f32 / self.dataset.epoch_rows() as f32,
+            total_parameters: spec.total_parameters(),
+            active_parameters: spec.active_parameters(),
+            trained_parameters: self.learner.parameters().iter().map(|it| it.values.len() as u64).sum(),
+        };
+        if steps == self.recipe.steps {
+            let finished = Finished { version: VERSION, summary: summary.clone(), identity: self.header.identity };
+            let path = self.folder.path.join(Finished::FILE);
+            files::replace(&path, serde_json::to_string_pretty(&finished).at(&path)? + "\n")?;
+        }
+        Ok(summary)
+    }
+}

@@ -1,0 +1,174 @@
+//! A run's folder, and the one file in it that `--resume` needs.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+};
+
+use moe_core::{Cx, Tensor};
+use moe_models::Checkpoint;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Recipe, Result,
+    error::At,
+    tensors::{self, Reader},
+};
+
+const VERSION: &str = "1";
+/// The starts of the keys that may change when a run is resumed. The others decide the model or the rows.
+const ADJUSTABLE: [&str; 10] = [
+    "steps",
+    "save_every",
+    "recompute",
+    "data.micro_batch",
+    "optimizer.rate",
+    "optimizer.router_rate",
+    "optimizer.clip",
+    "optimizer.weight_decay",
+    "schedule.",
+    "validation.",
+];
+
+/// All that a run's result follows from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    recipe: BTreeMap<String, String>,
+    /// A hash of the data.
+    data: String,
+    /// A hash of samples of the model that is fine-tuned.
+    base: Option<String>,
+}
+
+impl Identity {
+    pub fn new(recipe: &Recipe, data: String, base: Option<&Checkpoint>) -> Result<Self> {
+        let sample = |base: &Checkpoint| {
+            let mut hasher = blake3::Hasher::new();
+            for param in base.spec.layer_params(base.spec.layers.len() - 1) {
+                base.weights.matrices(&param)?.first().map(|matrix| hasher.update(matrix.codes()));
+            }
+            Ok::<_, Error>(hasher.finalize().to_string())
+        };
+        Ok(Self { recipe: recipe.keys(), data, base: base.map(sample).transpose()? })
+    }
+
+    /// What has changed since `saved`, or why that run cannot be continued.
+    pub fn changes_since(&self, saved: &Self) -> Result<Vec<String>, String> {
+        if self.data != saved.data {
+            return Err("was trained on other data".into());
+        }
+        if self.base != saved.base {
+            return Err("was started from another model, or with other --weights".into());
+        }
+        let keys = self.recipe.keys().chain(saved.recipe.keys().filter(|key| !self.recipe.contains_key(*key)));
+        let change = |key: &String| {
+            let [old, new] = [saved, self].map(|it| it.recipe.get(key).map_or("nothing", String::as_str));
+            match ADJUSTABLE.iter().any(|start| key.starts_with(start)) {
+                true => Ok(format!("`{key}` from {old} to {new}")),
+                false => Err(format!("was trained with {old} for `{key}`, which cannot change to {new}")),
+            }
+        };
+        keys.filter(|key| self.recipe.get(*key) != saved.recipe.get(*key)).map(change).collect()
+    }
+}
+
+/// What a checkpoint holds besides its tensors.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Header {
+    /// How many steps are done. With the seed, it is also the position in the data.
+    pub step: u64,
+    pub initial_valid_loss: Option<f32>,
+    pub identity: Identity,
+}
+
+/// The folder of a run, which no other process may train in meanwhile.
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    /// Holds what only training needs.
+    pub const PRIVATE: &str = "training";
+
+    pub fn open(path: &Path, resume: bool) -> Result<Self> {
+        let private = path.join(Self::PRIVATE);
+        let is_used = path.exists() && fs::read_dir(path).at(path)?.next().is_some();
+        match (is_used, private.join("lock").exists(), resume) {
+            (true, true, false) => return Err(Error::file(path, "holds a run; add --resume, or choose a new folder")),
+            (true, false, _) if !private.is_dir() || !resume => {
+                return Err(Error::file(path, "is not empty, and holds no run to resume; choose a new folder"));
+            }
+            _ => {}
+        }
+        fs::create_dir_all(&private).at(path)?;
+        let lock = File::create(private.join("lock")).at(path)?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(Error::file(path, "is being written by another process"));
+        }
+        Ok(Self { path: path.into(), _lock: lock })
+    }
+
+    pub fn private(&self, name: &str) -> PathBuf {
+        self.path.join(Self::PRIVATE).join(name)
+    }
+
+    /// Removes what a run that never began has left, so that the corrected command finds the folder empty.
+    pub fn abandon(&self) {
+        if fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) && !self.state().exists() {
+            // What is left does no harm, so only the cause is worth reporting.
+            let _ = fs::remove_dir_all(self.path.join(Self::PRIVATE));
+        }
+    }
+
+    fn state(&self) -> PathBuf {
+        self.private("state.safetensors")
+    }
+
+    /// Replaces the checkpoint at once. If a value is not finite, it fails with `diverged` and the old one stays.
+    pub fn save(
+        &self,
+        cx: &Cx,
+        header: &Header,
+        state: &[(String, Tensor)],
+        diverged: impl Fn() -> Error,
+    ) -> Result<()> {
+        let path = self.state();
+        let notes = [("version".into(), VERSION.into()), ("run".into(), serde_json::to_string(header).at(&path)?)];
+        let list = state.iter().map(|(name, tensor)| (name.clone(), tensor.shape().into())).collect();
+        tensors::write(&path, notes.into(), list, |index| {
+            Some(cx.read(&state[index].1)?).filter(|values| tensors::are_finite(values)).ok_or_else(&diverged)
+        })
+    }
+
+    /// The checkpoint, if one was saved.
+    pub fn saved(&self) -> Result<Option<Saved>> {
+        let path = self.state();
+        if !fs::exists(&path).at(&path)? {
+            return Ok(None);
+        }
+        let reader = Reader::open(&path)?;
+        let note = |name| reader.header.metadata().as_ref().and_then(|notes| notes.get(name));
+        if note("version").is_none_or(|version| version != VERSION) {
+            return Err(Error::file(&path, format!("is not of version {VERSION}, which this program reads")));
+        }
+        let header = serde_json::from_str(note("run").map_or("", String::as_str)).at(&path)?;
+        Ok(Some(Saved { header, path, reader }))
+    }
+}
+
+pub(crate) struct Saved {
+    pub header: Header,
+    path: PathBuf,
+    reader: Reader,
+}
+
+impl Saved {
+    pub fn restore(&self, cx: &Cx, state: &[(String, Tensor)]) -> Result<()> {
+        state.iter().try_for_each(|(name, tensor)| match self.reader.get(name)? {
+            (shape, values) if shape == tensor.shape() => Ok(cx.write(tensor, &values)?),
+            (shape, _) => Err(Error::file(&self.path, format!("`{name}` is {shape:?}, not {:?}", tensor.shape()))),
+        })
+    }
+}

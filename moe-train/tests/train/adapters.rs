@@ -1,0 +1,85 @@
+use std::collections::BTreeMap;
+
+use moe_core::Format;
+use moe_train::adapter::Adapter;
+use serde_json::Value;
+
+use super::*;
+
+fn adapted(family: &str, folder: &Path) -> Result<Checkpoint> {
+    let mut base = open(&fixture(family));
+    // PEFT's logprobs are from weights in f32.
+    base.storage.float = Format::F32;
+    Ok(Adapter::read(folder, &base.config, &base.spec)?.apply(base))
+}
+
+fn json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+fn shapes(folder: &Path) -> BTreeMap<String, Vec<usize>> {
+    let file = fs::read(folder.join("adapter_model.safetensors")).unwrap();
+    let (_, header) = safetensors::SafeTensors::read_metadata(&file).unwrap();
+    header.tensors().into_iter().map(|(name, info)| (name, info.shape.clone())).collect()
+}
+
+#[test]
+fn pefts_adapters_give_pefts_logprobs_and_are_written_as_peft_writes_them() {
+    for family in ["granitemoeshared", "mixtral", "gpt_oss", "llama4_text", "deepseek_v32", "qwen3_next"] {
+        let (lab, base, theirs) = (Lab::new(), open(&fixture(family)), fixture("adapters").join(family));
+        let expected = json(&theirs.join("expected.json"));
+        let tokens: Vec<u32> = serde_json::from_value(expected["tokens"].clone()).unwrap();
+        let expected: Vec<f64> = serde_json::from_value(expected["logprobs"].clone()).unwrap();
+        let gap =
+            |model| logprobs(&model, &tokens).iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+
+        let adapter = Adapter::read(&theirs, &base.config, &base.spec).unwrap();
+        adapter.write(&lab.path(""), family, &base.config, &base.spec).unwrap();
+        assert_eq!(shapes(&lab.path("")), shapes(&theirs), "{family}");
+        // The tolerance of the checkpoints themselves.
+        for folder in [theirs, lab.path("")] {
+            assert!(gap(adapted(family, &folder).unwrap()) < 2e-4, "{family}: {folder:?}");
+        }
+        assert!(gap(base) > 0.02, "{family}");
+    }
+}
+
+#[test]
+fn a_trained_adapter_lowers_the_loss_and_loads_with_that_loss() {
+    let all = "lora.targets=*";
+    for (family, targets) in
+        [("mixtral", ""), ("gpt_oss", "lora.targets=experts.up"), ("deepseek_v32", all), ("qwen3_next", all)]
+    {
+        let (lab, base) = (Lab::new(), open(&fixture(family)));
+        let settings = "steps=4 lora.rank=2 optimizer.rate=0.01 data.tokenizer=bytes data.context=16 data.held_out=0.1";
+        let recipe = recipe("lora", &format!("{settings} {targets}")).unwrap();
+        lab.run("run", &recipe, Some(&base), &mut Log { stop_after: Some(2), ..Log::default() }).unwrap();
+        let summary = lab.run("run", &recipe, Some(&base), &mut Log::default()).unwrap();
+        let (before, after) = (summary.initial_valid_loss.unwrap(), summary.valid_loss.unwrap());
+        assert!(after < before, "{family}: {before} to {after}");
+        assert!((held_out_loss(&adapted(family, &lab.path("run")).unwrap()) - after).abs() < 1e-4, "{family}");
+    }
+}
+
+#[test]
+fn an_adapter_that_would_be_misread_is_refused() {
+    let (lab, theirs) = (Lab::new(), fixture("adapters/mixtral"));
+    let weights = fs::read(theirs.join("adapter_model.safetensors")).unwrap();
+    let try_out = |family, key: &str, value: Value, len| {
+        let mut config = json(&theirs.join("adapter_config.json"));
+        config[key] = value;
+        fs::create_dir_all(lab.path("it")).unwrap();
+        lab.write("it/adapter_config.json", config.to_string());
+        lab.write("it/adapter_model.safetensors", &weights[..len]);
+        lab.message(adapted(family, &lab.path("it")))
+    };
+    let messages = [
+        lab.message(adapted("mixtral", &lab.path("nothing"))),
+        try_out("mixtral", "peft_type", "IA3".into(), weights.len()),
+        try_out("mixtral", "use_dora", true.into(), weights.len()),
+        try_out("mixtral", "init_lora_weights", "pissa".into(), weights.len()),
+        try_out("mixtral", "r", 2.into(), weights.len() - 4),
+        try_out("llama", "r", 2.into(), weights.len()),
+    ];
+    insta::assert_snapshot!(messages.join("\n"));
+}
