@@ -1,13 +1,13 @@
 //! Gradients of every family: against PyTorch's, and against finite differences of the loss at inference.
 
-use std::{fs, io::Write, path::Path};
+use std::{fs, path::Path};
 
 use moe_conformance::Reference;
 use moe_core::{Cx, balancer::AuxLoss, op::Precision};
 use moe_learn::{Lora, Parameter, Row, Settings};
 use moe_models::{Checkpoint, spec::Part};
 
-use crate::{assert_close, cpu, fixture, open, read, rows};
+use crate::{assert_close, cpu, fixture, is_slope, open, oracle_cases, read, rows};
 
 fn match_pytorch(cx: &Cx, share: f32) {
     #[derive(serde::Deserialize)]
@@ -49,11 +49,10 @@ fn and_near_them_in_bfloat16() {
     match_pytorch(&cpu().with_precision(Precision::Fast), 0.2);
 }
 
-/// Moves each parameter along its gradient. That may cross a clamp or change a choice of experts or keys, so one
+/// Moving a parameter may cross a clamp or change a choice of experts or keys, so one
 /// whose slope is off gets two more tries, on other rows.
 fn match_differences(folder: &Path, settings: Settings) {
-    const STEP: f32 = 1e-3;
-    let cx = Cx::new(moe_backend_cpu::Cpu::device(1).unwrap());
+    let cx = cpu();
     let mut learner = open(&cx, folder, settings);
     for adapter in learner.adapters() {
         cx.write(&adapter.b, &(0..adapter.b.len()).map(|at| 0.1 * (at as f32).sin()).collect::<Vec<_>>()).unwrap();
@@ -67,16 +66,7 @@ fn match_differences(folder: &Path, settings: Settings) {
         suspects.retain(|(index, Parameter { name, values, .. })| {
             // An indexer only chooses.
             let Some(gradient) = &gradients[*index] else { return !name.contains("indexer") };
-            let (gradient, original) = (read(&cx, gradient), read(&cx, values));
-            let norm = gradient.iter().map(|value| value * value).sum::<f32>().sqrt();
-            let [above, below] = [STEP, -STEP].map(|step| {
-                let moved = original.iter().zip(&gradient).map(|(value, slope)| value + step * slope / norm);
-                cx.write(values, &moved.collect::<Vec<_>>()).unwrap();
-                learner.evaluate(&batches).unwrap().loss
-            });
-            cx.write(values, &original).unwrap();
-            let is_matched = ((above - below) as f32 / (2.0 * STEP) - norm).abs() < 2e-3 * norm + 3e-4;
-            !is_matched
+            !is_slope(&cx, values, gradient, || learner.evaluate(&batches).unwrap().loss)
         });
     }
     assert!(suspects.is_empty(), "{folder:?}: {suspects:?}");
@@ -99,12 +89,7 @@ fn so_are_those_of_adapters() {
 
 #[test]
 fn and_those_of_the_other_families() {
-    // Past the harness, which would hide the output of a test that passes.
-    let mut folders =
-        Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared/oracle/cases"));
-    let Some(cases) = folders.find(|folder| folder.is_dir()) else {
-        return writeln!(std::io::stderr(), "SKIPPED: shared/oracle is not available").unwrap();
-    };
+    let Some(cases) = oracle_cases() else { return };
     for family in ["dbrx", "deepseek_v2", "deepseek_v4", "glm4_moe", "olmoe", "phimoe", "qwen2_moe", "qwen3_5_moe"] {
         match_differences(&cases.join(family), Settings::default());
     }

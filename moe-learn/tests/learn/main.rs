@@ -1,9 +1,13 @@
 //! Whole models that learn.
 
+mod encoders;
 mod families;
 mod steps;
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+};
 
 use moe_backend_cpu::Cpu;
 use moe_core::{Cx, Tensor};
@@ -11,11 +15,22 @@ use moe_learn::{Learner, Row, Settings};
 use moe_models::Checkpoint;
 
 fn cpu() -> Cx {
-    Cx::new(Cpu::device(2).unwrap())
+    Cx::new(Cpu::device(1).unwrap())
 }
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
+}
+
+fn oracle_cases() -> Option<PathBuf> {
+    let mut folders =
+        Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared/oracle/cases"));
+    let found = folders.find(|folder| folder.is_dir());
+    if found.is_none() {
+        // Past the harness, which would hide the output of a test that passes.
+        std::io::stderr().write_all(b"SKIPPED: shared/oracle is not available\n").unwrap();
+    }
+    found
 }
 
 fn open(cx: &Cx, folder: &Path, settings: Settings) -> Learner {
@@ -30,6 +45,20 @@ fn rows(lens: &[u32]) -> Vec<Row> {
 
 fn read(cx: &Cx, tensor: &Tensor) -> Vec<f32> {
     cx.read(tensor).unwrap()
+}
+
+/// Whether the loss changes by the norm of `gradient` as `values` move along it.
+fn is_slope(cx: &Cx, values: &Tensor, gradient: &Tensor, mut loss: impl FnMut() -> f64) -> bool {
+    const STEP: f32 = 1e-3;
+    let (gradient, original) = (read(cx, gradient), read(cx, values));
+    let norm = gradient.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-20);
+    let [above, below] = [STEP, -STEP].map(|step| {
+        let moved = original.iter().zip(&gradient).map(|(value, slope)| value + step * slope / norm);
+        cx.write(values, &moved.collect::<Vec<_>>()).unwrap();
+        loss()
+    });
+    cx.write(values, &original).unwrap();
+    ((above - below) as f32 / (2.0 * STEP) - norm).abs() < 2e-3 * norm + 3e-4
 }
 
 /// Within `share` of the largest expected value.

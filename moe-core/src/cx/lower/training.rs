@@ -31,7 +31,7 @@ fn finish(cx: &Cx, x: Tensor, plus: Option<Tensor>, out: Tensor) -> Result<()> {
     }
 }
 
-fn product(cx: &Cx, Product { x, mut weight, is_transposed, offsets, plus, precision, out }: Product) -> Result<()> {
+fn product(cx: &Cx, Product { x, weight, is_transposed, offsets, plus, precision, out }: Product) -> Result<()> {
     if is_transposed {
         // A loaded weight's layout is private, but its product with the identity is its transpose.
         let [count, rows, cols] = matrix_dims(&weight);
@@ -42,7 +42,8 @@ fn product(cx: &Cx, Product { x, mut weight, is_transposed, offsets, plus, preci
         let identities = cx.put(&cx.filled(diagonal.shape(), 1.0)?, &diagonal, cols)?;
         let bounds = list([count + 1, 1], &|matrix| matrix * cols)?;
         let exact = cx.with_precision(Precision::Exact);
-        weight = exact.matmul(&identities, &weight, Some(&bounds))?.reshape(&[count, cols, rows])?;
+        let weight = exact.matmul(&identities, &weight, Some(&bounds))?.reshape(&[count, cols, rows])?;
+        return cx.issue(Product { x, weight, is_transposed: false, offsets, plus, precision, out });
     }
     finish(cx, cx.with_precision(precision).matmul(&x, &weight, offsets.as_ref())?, plus, out)
 }
