@@ -17,10 +17,15 @@ pub fn read_text(source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
     anyhow::ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is larger than the limit of 1 GiB");
+    clean(bytes, true, true)
+}
+
+/// The same for a piece of a text, which may be its first and its last.
+pub fn clean(bytes: Vec<u8>, is_first: bool, is_last: bool) -> Result<String> {
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| anyhow!("it is not UTF-8 text; save it as UTF-8"))?;
-    let mut text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    text.truncate(text.strip_suffix('\n').map_or(text.len(), str::len));
+    let mut text = if is_first { text.trim_start_matches('\u{feff}') } else { &text }.replace("\r\n", "\n");
+    text.truncate(text.strip_suffix('\n').filter(|_| is_last).map_or(text.len(), str::len));
     Ok(text)
 }
 

@@ -3,6 +3,7 @@
 mod backends;
 mod commands;
 mod convert;
+mod corpus;
 mod input;
 mod monitor;
 mod options;

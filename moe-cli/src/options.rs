@@ -199,10 +199,13 @@ impl Host {
         Ok(Engine::open(self.backend.device.clone(), checkpoint, self.settings)?)
     }
 
+    /// A model whose strategies can still be replaced.
+    pub fn model(&self, spec: &ModelSpec, weights: &dyn WeightSource) -> Result<Model> {
+        Ok(Model::load(&Cx::new(self.backend.device.clone()), spec, weights)?)
+    }
+
     pub fn runner(&self, spec: &ModelSpec, weights: &dyn WeightSource) -> Result<Runner> {
-        let device = self.backend.device.clone();
-        let model = Model::load(&Cx::new(device.clone()), spec, weights)?;
-        Ok(Runner::new(device, model, self.settings)?)
+        Ok(Runner::new(self.backend.device.clone(), self.model(spec, weights)?, self.settings)?)
     }
 }
 

@@ -1,17 +1,20 @@
 //! `eval`: log probabilities, perplexity, and the distance to another model.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use moe_core::CacheType;
 use moe_engine::{
-    Settings,
+    Error::NoTokenizer,
+    Runner, Settings,
     score::{self, Chunking, TextDivergence},
+    trace::Replay,
 };
-use moe_models::{Checkpoint, text::Spellings};
+use moe_models::{Checkpoint, model::Traces, text::Spellings};
 use serde_json::json;
 
 use crate::{
+    corpus::CONTEXT,
     input::{self, TokenIds},
     options::{Host, ModelOptions, count},
     output::{Bars, bar, show_line, show_table},
@@ -19,10 +22,11 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("input").required(true))]
+#[command(group = clap::ArgGroup::new("input").required(true).multiple(true))]
 #[command(after_help = "Examples:
   moe-cli eval MODEL --tokens 5,9,2 --kv f32
-  moe-cli eval MODEL --weights q8 --text book.txt --chunks 8 --against MODEL")]
+  moe-cli eval MODEL --weights q8 --text book.txt --chunks 8 --against MODEL
+  moe-cli eval MODEL --weights q4 --replay routes.npy --against MODEL")]
 pub struct Eval {
     /// A hub id (owner/name[@revision]), a checkpoint folder or a GGUF file
     model: String,
@@ -30,14 +34,17 @@ pub struct Eval {
     #[arg(long, value_name = "IDS", group = "input")]
     tokens: Option<TokenIds>,
     /// The encoder's input, for a model that has one; --tokens is then the decoder's
-    #[arg(long, value_name = "IDS", conflicts_with = "text")]
+    #[arg(long, value_name = "IDS", conflicts_with = "text", requires = "tokens")]
     source_tokens: Option<TokenIds>,
     /// Score the second half of each chunk of this text
-    #[arg(long, value_name = "FILE", group = "input")]
+    #[arg(long, value_name = "FILE", group = "input", conflicts_with = "tokens")]
     text: Option<PathBuf>,
-    /// Tokens in a chunk
-    #[arg(long, value_name = "N", default_value_t = 512, conflicts_with = "tokens", value_parser = count().range(3..))]
-    context: usize,
+    /// Force the routes in this file from `analyze --trace`; alone, it also supplies the text
+    #[arg(long, value_name = "FILE", group = "input", conflicts_with = "expert_parallel")]
+    replay: Option<PathBuf>,
+    /// Tokens in a chunk [default: 512, or that of --replay]
+    #[arg(long, value_name = "N", conflicts_with = "tokens", value_parser = count().range(3..))]
+    context: Option<usize>,
     /// Score only the first N chunks
     #[arg(long, value_name = "N", conflicts_with = "tokens", value_parser = count())]
     chunks: Option<usize>,
@@ -58,16 +65,18 @@ impl Eval {
         if !self.parallel.leads()? {
             return self.parallel.follow(&self.options, &self.model);
         }
-        match (&self.tokens, &self.text) {
-            (Some(TokenIds(tokens)), _) => self.score_tokens(tokens),
-            (None, path) => self.score_text(path.as_ref().expect("the parser requires --tokens or --text")),
+        let replay = self.replay.as_deref().map(Replay::open).transpose()?;
+        match &self.tokens {
+            Some(TokenIds(tokens)) => self.score_tokens(tokens, replay.as_ref()),
+            None => self.score_text(replay.as_ref()),
         }
     }
 
-    fn score_tokens(&self, tokens: &[u32]) -> Result<()> {
+    fn score_tokens(&self, tokens: &[u32], replay: Option<&Replay>) -> Result<()> {
+        let is_recorded = replay.is_none_or(|replay| replay.tokens()[..replay.context()].starts_with(tokens));
+        ensure!(is_recorded, "the trace does not start with these tokens; record them with `analyze --tokens`");
         let host = self.options.host_for(&self.model, None)?;
-        let checkpoint = self.options.checkpoint(&self.model)?;
-        let Some(mut runner) = self.parallel.runner(&host, &checkpoint)? else { return Ok(()) };
+        let mut runner = self.runner(&host, &self.options.checkpoint(&self.model)?, replay)?;
         let start = self.source_tokens.as_ref().map(|TokenIds(source)| runner.encode(source)).transpose()?;
         let logprobs = score::logprobs_after(&mut runner, start.unwrap_or_default(), tokens)?;
         if self.json {
@@ -77,13 +86,19 @@ impl Eval {
         Ok(lines.try_for_each(|(token, logprob)| show_line(format_args!("{token}\t{logprob:.6}")))?)
     }
 
-    fn score_text(&self, path: &Path) -> Result<()> {
-        let text = input::read_file(path)?;
+    fn score_text(&self, replay: Option<&Replay>) -> Result<()> {
+        let text = self.text.as_deref().map(input::read_file).transpose()?;
         let host = self.options.host_for(&self.model, self.against.as_deref())?;
-        let mut engine = self.parallel.engine(&host, &self.options.checkpoint(&self.model)?)?;
-        let tokens = engine.tokenizer()?.encode(&text, Spellings::Literal)?;
-        let start_token = engine.tokenizer()?.start_token()?;
-        let chunking = Chunking { context: self.context, max_chunks: self.chunks.unwrap_or(usize::MAX), start_token };
+        let checkpoint = self.options.checkpoint(&self.model)?;
+        let (mut tokens, mut start_token) = (replay.map(|replay| replay.tokens().to_vec()).unwrap_or_default(), None);
+        if let Some(text) = text {
+            let tokenizer = checkpoint.tokenizer()?.ok_or(NoTokenizer)?;
+            (tokens, start_token) = (tokenizer.encode(&text, Spellings::Literal)?, tokenizer.start_token()?);
+        }
+        let context = self.context.or(replay.map(Replay::context)).unwrap_or(CONTEXT);
+        let chunking = Chunking { context, max_chunks: self.chunks.unwrap_or(usize::MAX), start_token };
+        replay.map_or(Ok(()), |replay| require_recorded(replay, &tokens, chunking))?;
+        let mut runner = self.runner(&host, &checkpoint, replay)?;
 
         let exact = Host { settings: Settings { cache: CacheType::F32, precision: None, ..host.settings }, ..host };
         let open = |model: &String| {
@@ -93,7 +108,7 @@ impl Eval {
         let mut reference = self.against.as_ref().map(open).transpose()?;
 
         let bar = bar("{pos}/{len} chunks").with_message("Scoring");
-        let score = score::text(engine.runner_mut(), reference.as_mut(), &tokens, chunking, move |done, all| {
+        let score = score::text(&mut runner, reference.as_mut(), &tokens, chunking, move |done, all| {
             bar.set_length(all as u64);
             bar.set_position(done as u64);
         })?;
@@ -108,7 +123,7 @@ impl Eval {
             }))?);
         }
         let mut rows = vec![
-            ("scored", format!("{} tokens in {} chunks of {}", score.tokens, score.chunks, self.context)),
+            ("scored", format!("{} tokens in {} chunks of {context}", score.tokens, score.chunks)),
             ("perplexity", format!("{:.4}", score.perplexity)),
         ];
         if let Some(TextDivergence { kl, top1_agreement, perplexity }) = score.against {
@@ -120,4 +135,27 @@ impl Eval {
         }
         Ok(show_table(&rows)?)
     }
+
+    fn runner(&self, host: &Host, checkpoint: &Checkpoint, replay: Option<&Replay>) -> Result<Runner> {
+        let Some(replay) = replay else {
+            return self.parallel.runner(host, checkpoint)?.context("only rank 0 scores");
+        };
+        let mut model = host.model(&checkpoint.spec, &*checkpoint.weights)?;
+        replay.install(&mut model)?;
+        Ok(Runner::new(host.backend.device.clone(), model, Settings { traces: Traces::On, ..host.settings })?)
+    }
+}
+
+/// Checks that a trace has the chunks that are to be scored.
+fn require_recorded(replay: &Replay, tokens: &[u32], Chunking { context, max_chunks, .. }: Chunking) -> Result<()> {
+    ensure!(context == replay.context(), "the trace has chunks of {} tokens; leave out --context", replay.context());
+    let mut recorded = replay.tokens().chunks(context);
+    for (index, chunk) in tokens.chunks_exact(context).take(max_chunks).enumerate() {
+        // The first token may have given way to a start token.
+        match recorded.next() {
+            Some(recorded) => ensure!(recorded[1..] == chunk[1..], "the trace is of another text or tokenizer"),
+            None => anyhow::bail!("the trace ends after {index} chunks of this text; add --chunks {index}"),
+        }
+    }
+    Ok(())
 }

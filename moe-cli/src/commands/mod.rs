@@ -1,5 +1,6 @@
 //! One module per subcommand.
 
+mod analyze;
 mod bench;
 mod cache;
 mod compare;
@@ -8,10 +9,12 @@ mod eval;
 mod inspect;
 mod merge;
 mod plan;
+mod prune;
 mod quantize;
 mod run;
 mod serve;
 mod train;
+mod upcycle;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -33,6 +36,12 @@ pub enum Command {
     Inspect(inspect::Inspect),
     /// Place experts on ranks by their load, and predict memory, traffic and speed
     Plan(plan::Plan),
+    /// Show how a model routes a text
+    Analyze(analyze::Analyze),
+    /// Write a model with fewer experts
+    Prune(prune::Prune),
+    /// Turn a dense model into a Mixture of Experts with the same outputs
+    Upcycle(upcycle::Upcycle),
     /// List the devices that were found, and why any is unusable
     Devices(devices::Devices),
     /// Write a model with 4-bit or 8-bit weights as a checkpoint folder
@@ -53,6 +62,9 @@ impl Command {
             Self::Bench(command) => command.execute(),
             Self::Inspect(command) => command.execute(),
             Self::Plan(command) => command.execute(),
+            Self::Analyze(command) => command.execute(),
+            Self::Prune(command) => command.execute(),
+            Self::Upcycle(command) => command.execute(),
             Self::Devices(command) => command.execute(),
             Self::Quantize(command) => command.execute(),
             Self::Cache(command) => command.execute(),

@@ -1,5 +1,6 @@
 //! The program, as a user runs it.
 
+mod analyze;
 mod basics;
 mod devices;
 mod gguf;
@@ -9,6 +10,7 @@ mod parallel;
 mod quantize;
 #[cfg(unix)]
 mod serve;
+mod surgery;
 mod train;
 
 use std::{

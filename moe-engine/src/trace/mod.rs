@@ -4,6 +4,7 @@
 //! The title of the first field holds the [`TraceHeader`] and the format's version, as JSON.
 
 mod npy;
+mod replay;
 
 use std::{
     fmt::Display,
@@ -14,6 +15,7 @@ use std::{
 
 use moe_core::NONE;
 use moe_models::{ModelSpec, NewFile};
+pub use replay::Replay;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, error::require};

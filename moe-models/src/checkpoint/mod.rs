@@ -1,5 +1,6 @@
 //! Models on disk and on the hub.
 
+mod excerpt;
 mod files;
 pub(crate) mod folder;
 mod generation;
@@ -18,6 +19,7 @@ use std::{
     sync::Arc,
 };
 
+pub use excerpt::Excerpt;
 pub(crate) use files::{advise_huge_pages, map_file};
 pub use folder::{Existing, require_unused};
 pub use generation::Generation;

@@ -149,6 +149,11 @@ impl Published {
         Ok(source)
     }
 
+    /// The name of the tensor that holds one of its parameters, with `{e}` if each matrix has its own.
+    pub fn name_of(&self, id: ParamId) -> String {
+        self.places[&id].name.clone()
+    }
+
     /// Whether some tensor's name starts with that of a place's first.
     fn has(&self, place: &Place) -> bool {
         let name = place.name.replace("{e}", "0");

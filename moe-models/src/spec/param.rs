@@ -220,6 +220,13 @@ pub enum Part {
     Own(u8),
 }
 
+impl Part {
+    /// Whether it has a matrix, a row or a value for each routed expert.
+    pub fn is_per_expert(self) -> bool {
+        matches!(self, Self::Router | Self::Balance | Self::Experts(_))
+    }
+}
+
 /// Which of a part's parameters is meant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Term {

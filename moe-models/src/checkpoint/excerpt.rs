@@ -1,0 +1,135 @@
+//! Copying a checkpoint without some of its experts, byte for byte and whatever its quantisation.
+
+use std::{collections::BTreeMap, path::Path};
+
+use bytes::Bytes;
+use safetensors::Dtype;
+
+use super::{
+    Checkpoint, Existing,
+    files::{RawTensor, map_folder},
+    folder,
+    published::Published,
+    save::{SHARD_BYTES, TASK, as_indices},
+    shards::Shards,
+    tensors::Tensors,
+};
+use crate::{
+    Config, Error, Param, Progress, Result, WeightSource,
+    family::{self, Family},
+    spec::Part,
+};
+
+/// The key for the number of extra layers that predict further tokens, in each family that has them.
+const PREDICTORS: [&str; 2] = ["num_nextn_predict_layers", "mtp_num_hidden_layers"];
+
+/// A checkpoint folder with fewer routed experts, before it is written.
+///
+/// Modules that are not run here, such as an image encoder, are copied too. Layers that predict further tokens are
+/// left out, since they would still have all their experts.
+pub struct Excerpt<'a> {
+    /// The whole model. It must be a folder.
+    pub source: &'a Checkpoint,
+    /// Its config, with the new number of experts.
+    pub config: &'a Config,
+    /// For each layer that has experts, those that stay, in their new order.
+    pub kept: &'a BTreeMap<usize, Vec<usize>>,
+    /// Supplies the new tables of layers that route by token id.
+    pub tables: &'a dyn WeightSource,
+}
+
+/// A tensor to write: its type, its shape, and its bytes in equal pieces.
+type Pieces = (Dtype, Vec<usize>, Vec<Bytes>);
+
+impl Excerpt<'_> {
+    /// Writes the new or empty `folder`, which opens only once it is whole. Returns the size of the weights.
+    pub fn write(&self, folder: &Path, progress: &Progress) -> Result<u64> {
+        let (tensors, mut config) = (self.tensors()?, self.config.clone());
+        for key in PREDICTORS {
+            config.replace(key, 0);
+        }
+        folder::publish(folder, Existing::Refuse, |folder| {
+            let entries = tensors.iter().map(|(name, (dtype, shape, _))| (name.clone(), *dtype, shape.clone()));
+            let (mut shards, mut done) = (Shards::create(folder, entries.collect(), SHARD_BYTES)?, 0);
+            for (name, (.., pieces)) in &tensors {
+                for (index, piece) in pieces.iter().enumerate() {
+                    shards.write(name, index, piece)?;
+                    done += piece.len() as u64;
+                    progress.report(TASK, done, shards.bytes());
+                }
+            }
+            shards.sync()?;
+            folder::finish(folder, &config, &self.source.companions()?)?;
+            Checkpoint::open_folder(folder).map(|_| shards.bytes())
+        })
+    }
+
+    fn tensors(&self) -> Result<BTreeMap<String, Pieces>> {
+        let Checkpoint { config, spec, storage, .. } = self.source;
+        let locate = || Published::new(map_folder(self.source.folder())?, Family::of(config)?.names, config, spec);
+        let published = storage.recipe.is_none().then(locate).transpose()?;
+        let name_of = |param: &Param| published.as_ref().map_or(param.id.to_string(), |found| found.name_of(param.id));
+        let (mut rest, mut out) = (map_folder(self.source.folder())?, BTreeMap::new());
+
+        // Tables come first, since their names may start as the router's do.
+        for param in family::spec(self.config)?.params().filter(|param| param.id.part == Part::RouteTable) {
+            for (name, RawTensor { dtype, mut shape, .. }) in take(&mut rest, &name_of(&param)) {
+                let table = self.tables.checked(&param)?.remove(0);
+                shape.last_mut().into_iter().for_each(|k| *k = table.cols());
+                let bytes = if dtype == Dtype::I64 { as_indices(&table) } else { table.codes().clone() };
+                out.insert(name, (dtype, shape, vec![bytes]));
+            }
+        }
+        for param in spec.params().filter(|param| param.id.part.is_per_expert()) {
+            let layer = param.id.layer.unwrap_or_default();
+            let (experts, name) = (spec.layer(layer).moe().map_or(0, |moe| moe.experts), name_of(&param));
+            let kept = self.kept.get(&layer).filter(|kept| kept.iter().all(|&expert| expert < experts));
+            let kept = kept.ok_or_else(|| Error::tensor(param.id, "has no valid list of experts to keep"))?;
+            // Scales and biases have names that start as their weight's does.
+            let stem = name.trim_end_matches("weight");
+            if !stem.contains("{e}") {
+                for (name, tensor) in take(&mut rest, stem) {
+                    out.insert(name.clone(), cut(&name, tensor, experts, kept)?);
+                }
+                continue;
+            }
+            let stem_of = |expert: usize| stem.replace("{e}", &expert.to_string());
+            for old in 0..experts {
+                let (tensors, new) = (take(&mut rest, &stem_of(old)), kept.iter().position(|&expert| expert == old));
+                let renamed = |(name, tensor): (String, _)| {
+                    Some((name.replacen(&stem_of(old), &stem_of(new?), 1), whole(tensor)))
+                };
+                out.extend(tensors.into_iter().filter_map(renamed));
+            }
+        }
+
+        let further = (spec.layers.len()..).take(config.or(PREDICTORS[0], 0_u8)?.into());
+        let further: Vec<_> = further.map(|layer| format!("model.layers.{layer}.")).collect();
+        rest.retain(|name, _| !name.starts_with("mtp.") && !further.iter().any(|layer| name.contains(layer)));
+        out.extend(rest.into_iter().map(|(name, tensor)| (name, whole(tensor))));
+        Ok(out)
+    }
+}
+
+/// Removes the tensors whose names start with `stem`.
+fn take(tensors: &mut Tensors, stem: &str) -> Vec<(String, RawTensor)> {
+    let names = tensors.range(stem.to_owned()..).map(|(name, _)| name.clone());
+    let names: Vec<_> = names.take_while(|name| name.starts_with(stem)).collect();
+    names.iter().filter_map(|name| tensors.remove_entry(name)).collect()
+}
+
+fn whole(RawTensor { dtype, shape, bytes }: RawTensor) -> Pieces {
+    (dtype, shape, vec![bytes])
+}
+
+/// The parts for `kept` of a tensor in which `experts` experts follow each other.
+fn cut(name: &str, RawTensor { dtype, mut shape, bytes }: RawTensor, experts: usize, kept: &[usize]) -> Result<Pieces> {
+    // A block of FP8 might span two experts.
+    let axis = shape.iter().position(|&len| len != 1 || experts == 1).filter(|_| dtype != Dtype::F8_E4M3);
+    let axis = axis.filter(|&axis| shape[axis].is_multiple_of(experts));
+    let axis =
+        axis.ok_or_else(|| Error::tensor(name, "cannot be cut into experts; use the model's unquantised release"))?;
+    shape[axis] = shape[axis] / experts * kept.len();
+    let len = bytes.len() / experts;
+    Ok((dtype, shape, kept.iter().map(|expert| bytes.slice(expert * len..(expert + 1) * len)).collect()))
+}
