@@ -5,7 +5,7 @@ use std::{cell::RefCell, sync::Arc};
 use moe_core::{
     Bank, Cx, DType, Dispatcher, Error, Expert, MoeLayer, Result,
     description::{Registry, Site, within},
-    dispatcher::Dropless,
+    dispatcher::{Dropless, Limit},
     op::Linear,
 };
 
@@ -79,6 +79,18 @@ pub(super) fn routed(
     match &strategies.dispatcher {
         None => Ok((expert, Box::new(Dropless(bank)))),
         Some(strategy) => Ok((expert, within("dispatcher", site.dispatcher(strategy, bank))?)),
+    }
+}
+
+/// The capacity to put around a dispatcher that the caller supplies. No other dispatcher or expert can go with that.
+pub(super) fn limit(Strategies { expert, dispatcher, .. }: &Strategies) -> Result<Option<Limit>> {
+    let refusal = |problem: String| Error::setting("strategies", problem);
+    match dispatcher.as_ref().filter(|_| expert.is_none()).map(|it| (it.kind.as_str(), it.settings.clone())) {
+        Some(("dropless", _)) => Ok(None),
+        Some(("capacity", settings)) => serde_json::from_value(settings.into()).map_err(|it| refusal(it.to_string())),
+        _ => {
+            Err(refusal("a model with an expert or a dispatcher of its own needs all its experts on one device".into()))
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use moe_core::{
     Bank, Cx, Dense, Dispatcher, Expert, MoeLayer, Result, RouteTrace, Router, Tensor, Tokens,
     balancer::LossFree,
-    dispatcher::Dropless,
+    dispatcher::{Capacity, Dropless},
     expert::{Dropout, Glu, Mlp},
     router::TopK,
 };
@@ -14,7 +14,7 @@ use super::{
     described,
     parts::Parts,
     routed::{Dispatchers, RoutedExperts},
-    strategies::{FixedCapacity, InputWeighted, SparseMixer, TableRouter},
+    strategies::{FixedCapacity, InputWeighted, Shared, SparseMixer, TableRouter},
 };
 use crate::spec::{Choice, FeedForwardSpec, Hidden, MoeSpec, NetworkSpec, OwnParam, Part, Projection, Weighted};
 
@@ -80,9 +80,13 @@ fn moe(parts: &Parts, spec: &MoeSpec, index: usize, dispatchers: Option<Dispatch
     let bank = || bank(parts, Part::Experts, &*expert, spec.experts);
     let replacing = spec.strategies.as_ref().filter(|own| own.layer.expert.is_some() || own.layer.dispatcher.is_some());
     let (expert, dropless): (_, Box<dyn Dispatcher>) = match (replacing, dispatchers) {
-        (Some(_), Some(_)) => {
-            let problem = "a model with an expert or a dispatcher of its own needs all its experts on one device";
-            return Err(moe_core::Error::setting("strategies", problem).into());
+        (Some(own), Some(make)) => {
+            let limit = described::limit(&own.layer)?;
+            let placed = make(RoutedExperts::new(parts.spec, index, expert.clone(), spec.experts))?;
+            match limit {
+                Some(limit) => (expert, Box::new(Capacity::new(limit, Shared(placed.into()))?)),
+                None => (expert, placed),
+            }
         }
         (Some(own), None) => {
             own.at_site(parts, spec.experts, |site| described::routed(site, &own.layer, expert.clone(), bank))?

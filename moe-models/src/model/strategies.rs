@@ -130,8 +130,9 @@ impl Dispatcher for FixedCapacity {
     }
 }
 
+/// A dropless dispatcher that something else holds too.
 #[derive(Debug)]
-struct Shared(Arc<dyn Dispatcher>);
+pub struct Shared(pub Arc<dyn Dispatcher>);
 
 impl Dispatcher for Shared {
     fn dispatch(&self, cx: &Cx, input: &DispatchInput, routing: &Routing) -> Result<Dispatched> {
