@@ -38,7 +38,16 @@ pub(crate) struct Adapters {
 
 impl Adapters {
     /// Adds one that changes nothing yet, and returns its new parameters.
-    pub fn add(&mut self, cx: &Cx, lora: &Lora, seed: u64, param: &Param, weight: &Tensor) -> Result<Vec<Parameter>> {
+    ///
+    /// `first` is the number of the first of its matrices in the whole model.
+    pub fn add(
+        &mut self,
+        cx: &Cx,
+        lora: &Lora,
+        seed: u64,
+        (param, weight): &(Param, Tensor),
+        first: usize,
+    ) -> Result<Vec<Parameter>> {
         let (Param { id, count, shape: [outputs, inputs], .. }, rank) = (*param, lora.rank);
         let gate = (id.part == Part::Experts(Projection::Up))
             .then_some(ParamId { part: Part::Experts(Projection::Gate), ..id });
@@ -53,7 +62,8 @@ impl Adapters {
             None => {
                 let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed ^ (self.all.len() as u64) << 32);
                 let bound = (inputs as f32).sqrt().recip();
-                let values: Vec<_> = (0..count * rank * inputs).map(|_| rng.random_range(-bound..bound)).collect();
+                let draws = (0..(first + count) * rank * inputs).map(|_| rng.random_range(-bound..bound));
+                let values: Vec<_> = draws.skip(first * rank * inputs).collect();
                 named("lora_a", cx.tensor(&[count, rank, inputs], &values)?)
             }
         };

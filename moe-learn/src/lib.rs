@@ -25,8 +25,8 @@ mod settings;
 mod team;
 
 pub use adapter::Adapter;
-pub use learner::{Evaluation, Learner, Rates, Report};
+pub use learner::{Evaluation, Learner, Rates, Report, Whole};
 pub use parameters::{Kind, Parameter};
 pub use pass::Row;
 pub use settings::{Lora, Method, Settings};
-pub use team::Team;
+pub use team::{Alone, Team};

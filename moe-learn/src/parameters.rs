@@ -1,11 +1,15 @@
 //! The tensors that learn, and how they get into a model.
 
-use std::sync::{Mutex, PoisonError};
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
 
-use moe_core::{Cx, HostMatrix, Tensor};
-use moe_models::{Param, Result, Role, WeightSource};
+use moe_core::{Cx, DType, HostMatrix, Tensor};
+use moe_models::{ModelSpec, Param, Result, Role, WeightSource, model::RoutedExperts};
+use ndarray::ArrayView2;
 
-use crate::{Settings, settings::is_inner_matrix};
+use crate::{Settings, Team, Whole, settings::is_inner_matrix};
 
 /// How the optimiser treats a parameter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -72,20 +76,44 @@ impl WeightSource for Masters<'_> {
     }
 }
 
-/// Today's values of whatever a model holds as f32, and `base` for the rest.
+/// If `param` is of routed experts: those that this rank holds, and how many there are.
+pub(crate) fn dealt(param: &Param, spec: &ModelSpec, team: &dyn Team) -> Option<(Range<usize>, usize)> {
+    let experts = spec.layer(param.id.layer.filter(|_| RoutedExperts::holds(param))?).moe()?.experts;
+    Some((team.share(experts, team.rank()), experts))
+}
+
+/// A source with only this rank's routed experts.
+pub(crate) struct Share<'a> {
+    pub source: &'a dyn WeightSource,
+    pub spec: &'a ModelSpec,
+    pub team: &'a dyn Team,
+}
+
+impl WeightSource for Share<'_> {
+    fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
+        match dealt(param, self.spec, self.team) {
+            Some((held, count)) => Ok(self.source.checked(&Param { count, ..*param })?.drain(held).collect()),
+            None => self.source.matrices(param),
+        }
+    }
+}
+
+/// Today's values of whatever a learner trains, and `base` for the rest.
 pub(crate) struct Current<'a> {
-    pub cx: &'a Cx,
+    pub whole: Whole,
     pub held: &'a [(Param, Tensor)],
+    pub settings: &'a Settings,
     pub base: &'a dyn WeightSource,
 }
 
 impl WeightSource for Current<'_> {
     fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
-        let is_plain =
-            |(held, tensor): &&(Param, Tensor)| held.id == param.id && tensor.dtype() == moe_core::DType::F32;
-        let Some((_, tensor)) = self.held.iter().find(is_plain) else { return self.base.matrices(param) };
-        let values = self.cx.read_array::<f32>(tensor)?;
-        let matrices = values.axis_chunks_iter(ndarray::Axis(0), param.shape[0]).map(HostMatrix::from_f32);
-        Ok(matrices.collect::<moe_core::Result<_>>()?)
+        let is_frozen_expert = RoutedExperts::holds(param) && !self.settings.trains(param);
+        let tensor = self.held.iter().find(|(held, tensor)| held.id == param.id && tensor.dtype() == DType::F32);
+        let Some((_, tensor)) = tensor.filter(|_| !is_frozen_expert) else { return self.base.matrices(param) };
+        let values = self.whole.read(tensor)?;
+        let matrix =
+            |values| HostMatrix::from_f32(ArrayView2::from_shape(param.shape, values).expect("it is one matrix"));
+        Ok(values.chunks_exact(param.matrix_len() as usize).map(matrix).collect::<moe_core::Result<_>>()?)
     }
 }

@@ -3,8 +3,10 @@
 use moe_core::{CacheType, Cx, DType, Error, NONE, PAGE_TOKENS, Plan, Result, Tensor, op::Sequences};
 use moe_models::{
     ModelSpec,
-    model::{Batch, KvCache, LogitRows},
+    model::{Batch, KvCache, LogitRows, Routes},
 };
+
+use crate::Team;
 
 /// One sequence to learn from.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,7 +54,7 @@ pub(crate) struct Shape {
 impl Shape {
     pub fn of(rows: &[Row]) -> Self {
         let lens = || rows.iter().map(|row| row.tokens.len());
-        Self { tokens: lens().sum(), rows: rows.len(), pages: lens().max().unwrap_or(0).div_ceil(PAGE_TOKENS) }
+        Self { tokens: lens().sum(), rows: rows.len(), pages: lens().max().unwrap_or(1).div_ceil(PAGE_TOKENS) }
     }
 }
 
@@ -62,10 +64,24 @@ pub(crate) struct Inputs {
     pub cache: KvCache,
     /// `[T]`.
     pub targets: Tensor,
+    /// How many tokens each rank has.
+    tokens: Vec<usize>,
+    /// The bounds of all ranks' rows.
+    all_starts: Tensor,
+}
+
+/// Where each of `rows` starts, and where the last ends.
+fn bounds(rows: &[Row]) -> Vec<u32> {
+    let ends = rows.iter().scan(0, |end, row| {
+        *end += row.tokens.len() as u32;
+        Some(*end)
+    });
+    [0].into_iter().chain(ends).collect()
 }
 
 impl Inputs {
-    fn new(cx: &Cx, spec: &ModelSpec, Shape { tokens, rows, pages }: Shape) -> Result<Self> {
+    fn new(cx: &Cx, spec: &ModelSpec, shapes: &[Shape], rank: usize) -> Result<Self> {
+        let Shape { tokens, rows, pages } = shapes[rank];
         let list = |len| cx.zeros(DType::U32, &[len]);
         let counting =
             |shape: &[usize]| cx.tensor(shape, &(0..shape.iter().product::<usize>() as u32).collect::<Vec<_>>());
@@ -83,53 +99,69 @@ impl Inputs {
             logits: LogitRows::All,
         };
         let cache = KvCache::for_one_pass(cx, spec, CacheType::F32, rows * pages, rows)?;
-        Ok(Self { batch, cache, targets: list(tokens)? })
+        let all_starts = list(shapes.iter().map(|shape| shape.rows).sum::<usize>() + 1)?;
+        Ok(Self {
+            batch,
+            cache,
+            targets: list(tokens)?,
+            tokens: shapes.iter().map(|shape| shape.tokens).collect(),
+            all_starts,
+        })
+    }
+
+    /// The routes of this rank's rows, joined with those of the others.
+    pub fn join(&self, cx: &Cx, team: &dyn Team, routes: Routes) -> Result<Routes> {
+        team.join_routes(cx, routes, &self.tokens, &self.all_starts)
     }
 
     fn write(&self, cx: &Cx, rows: &[Row]) -> Result<()> {
         let Batch { ids, sequences: Sequences { starts, positions, pages }, slots, .. } = &self.batch;
-        let (mut bounds, mut places, mut stored) = (vec![0], Vec::new(), Vec::new());
+        let (mut places, mut stored) = (Vec::new(), Vec::new());
         for (index, row) in rows.iter().enumerate() {
             let (first, len) = ((index * pages.cols() * PAGE_TOKENS) as u32, row.tokens.len() as u32);
             places.extend(0..len);
             stored.extend(first..first + len);
-            bounds.push(places.len() as u32);
         }
         let joined = |part: fn(&Row) -> &Vec<u32>| rows.iter().flat_map(part).copied().collect::<Vec<_>>();
         let (tokens, targets) = (joined(|row| &row.tokens), joined(|row| &row.targets));
-        let lists = [(ids, tokens), (&self.targets, targets), (starts, bounds), (positions, places), (slots, stored)];
+        let lists =
+            [(ids, tokens), (&self.targets, targets), (starts, bounds(rows)), (positions, places), (slots, stored)];
         lists.iter().try_for_each(|(tensor, values)| cx.write(tensor, values))
     }
 }
 
 /// A plan, and the tensors `T` that it fills.
 pub(crate) struct Pass<T> {
-    shape: Shape,
+    /// By rank. All ranks record anew when any must.
+    shapes: Vec<Shape>,
     inputs: Inputs,
     plan: Plan,
     pub outputs: T,
 }
 
 impl<T> Pass<T> {
-    /// Runs the pass in `kept` on `rows`. If it is for another shape, it is first replaced by what `body` issues.
+    /// Runs the pass in `kept` on this rank's share of `rows`. If it is for another shape, it is first replaced by what `body` issues.
     pub fn run<'a>(
         kept: &'a mut Option<Self>,
         cx: &Cx,
         spec: &ModelSpec,
+        team: &dyn Team,
         rows: &[Row],
         body: impl FnOnce(&Cx, &Inputs) -> Result<T>,
     ) -> Result<&'a T> {
-        let shape = Shape::of(rows);
+        let share = |rank| &rows[team.share(rows.len(), rank)];
+        let shapes: Vec<_> = (0..team.size()).map(|rank| Shape::of(share(rank))).collect();
         // The old one goes first, so that two never take memory at once.
-        let pass = match kept.take().filter(|pass| pass.shape == shape) {
+        let pass = match kept.take().filter(|pass| pass.shapes == shapes) {
             Some(pass) => kept.insert(pass),
             None => {
-                let inputs = Inputs::new(cx, spec, shape)?;
+                let inputs = Inputs::new(cx, spec, &shapes, team.rank())?;
                 let (plan, outputs) = cx.record(|cx| body(cx, &inputs))?;
-                kept.insert(Self { shape, inputs, plan, outputs })
+                kept.insert(Self { shapes, inputs, plan, outputs })
             }
         };
-        pass.inputs.write(cx, rows)?;
+        pass.inputs.write(cx, share(team.rank()))?;
+        cx.write(&pass.inputs.all_starts, &bounds(rows))?;
         pass.plan.run()?;
         Ok(&pass.outputs)
     }

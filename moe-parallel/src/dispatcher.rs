@@ -200,30 +200,36 @@ impl Crossing {
     fn start<const N: usize>(&self, cx: &Cx, way: Way, from: [Tensor; N], rows: usize) -> Result<Travelling<N>> {
         let to =
             from.iter().map(|tensor| cx.temporary(DType::F32, &[rows, tensor.cols()])).collect::<Result<Vec<_>>>()?;
-        let travelling = Travelling { from, to, arrival: Arc::default() };
-        let (crossing, arrival) = (self.clone(), travelling.arrival.clone());
-        let tensors: Vec<_> = travelling.from.iter().chain(&travelling.to).collect();
-        cx.on_host(&tensors[..N], &tensors[N..], move |_, from, to| {
-            crossing.send(way, from, to).map(|started| *lock(&arrival) = Some(started))
+        let arrival = Arc::<Mutex<_>>::default();
+        let (crossing, started) = (self.clone(), arrival.clone());
+        cx.unwatched().on_host(&from.each_ref(), &Vec::from_iter(&to), move |_, from, to| {
+            crossing.send(way, from, to).map(|arrival| *lock(&started) = Some(arrival))
         })?;
-        Ok(travelling)
+        Ok(Travelling { crossing: self.clone(), way, from, to, arrival })
     }
 }
 
 /// An exchange that has been started. It keeps its tensors from being reused.
 struct Travelling<const N: usize> {
+    crossing: Crossing,
+    way: Way,
     from: [Tensor; N],
     to: Vec<Tensor>,
     arrival: Arc<Mutex<Option<Arrival>>>,
 }
 
 impl<const N: usize> Travelling<N> {
-    /// Issues its end, and returns what was received.
+    /// Issues its end, and returns what was received. Gradients go the same paths the other way.
     fn finish(self, cx: &Cx) -> Result<[Tensor; N]> {
-        let Self { from, to, arrival } = self;
+        let Self { crossing, way, from, to, arrival } = self;
         let arrive = move |_: &Cx, _: &[Tensor], _: &[Tensor]| lock(&arrival).take().map_or(Ok(()), |arrive| arrive());
-        cx.on_host(&from.each_ref(), &Vec::from_iter(&to), arrive)?;
-        Ok(to.try_into().expect("each tensor has its twin"))
+        let forward = |cx: &Cx| cx.on_host(&from.each_ref(), &Vec::from_iter(&to), arrive).map(|()| to.clone());
+        let (opposite, rows) = (if matches!(way, Way::Out) { Way::Back } else { Way::Out }, from[0].rows());
+        let adjoint = move |cx: &Cx, slopes: &[Tensor]| {
+            let slopes: [_; N] = std::array::from_fn(|index| slopes[index].clone());
+            Ok(crossing.start(cx, opposite, slopes, rows)?.finish(cx)?.map(Some).into())
+        };
+        Ok(cx.with_adjoint(&from.each_ref(), forward, adjoint)?.try_into().expect("each tensor has its twin"))
     }
 }
 

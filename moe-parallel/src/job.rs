@@ -64,6 +64,20 @@ impl Job {
 
     /// Loads this rank's layers with only its own experts. Every rank of the job must call it.
     pub fn load(&self, cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> Result<Model> {
+        self.assemble(cx, spec, source, |routed, held| match self.mesh.tensor {
+            1 => routed.bank(cx, source, held),
+            _ => self.slice_of(cx, spec, source, routed, held),
+        })
+    }
+
+    /// The same, where `bank` loads the experts of a layer that this rank holds.
+    pub(crate) fn assemble(
+        &self,
+        cx: &Cx,
+        spec: &ModelSpec,
+        source: &dyn WeightSource,
+        bank: impl Fn(&RoutedExperts, &[usize]) -> Result<Bank>,
+    ) -> Result<Model> {
         let digest = |text: String| short(blake3::hash(text.as_bytes()));
         self.ranks.agree(&[
             ("version", env!("CARGO_PKG_VERSION").into()),
@@ -83,17 +97,15 @@ impl Job {
         let layers = self.mesh.layers(spec, stage);
         let mut model = Model::load_stage(cx, spec, source, layers, |routed| {
             let deal = self.placement.deal(routed.layer, routed.slots, self.mesh.experts);
-            let bank = match &deal.0[shard][..] {
-                [] => None,
-                held if self.mesh.tensor == 1 => Some(routed.bank(cx, source, held)?),
-                held => Some(self.slice_of(cx, spec, source, &routed, held)?),
-            };
+            let bank = (!deal.0[shard].is_empty()).then(|| bank(&routed, &deal.0[shard])).transpose()?;
             let dispatcher = AllToAll::new(self.team(), routed.slots, &deal, bank)?;
             dispatchers.insert(routed.layer, dispatcher.clone());
             Ok(Box::new(dispatcher))
         })?;
         for (layer, moe) in model.moe_layers_mut() {
-            let is_bare = spec.layer(layer).moe().is_some_and(|moe| moe.capacity.is_none());
+            // A capacity around the dispatcher must stay.
+            let has_own = spec.strategies().is_some_and(|own| own.layer.dispatcher.is_some());
+            let is_bare = !has_own && spec.layer(layer).moe().is_some_and(|moe| moe.capacity.is_none());
             if let Some(dispatcher) = dispatchers.remove(&layer).filter(|_| is_bare && !moe.shared.is_empty()) {
                 moe.dispatcher = Box::new(dispatcher.with_shared(std::mem::take(&mut moe.shared)));
             }

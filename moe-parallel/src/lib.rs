@@ -3,6 +3,7 @@
 //!
 //! [`Mpi`] joins the job that a launcher started. A [`Job`] loads this rank's part of a model, with an [`AllToAll`] as
 //! each layer's dispatcher. For inference, a [`Worker`] then gives rank 0 an ordinary [`Runner`](moe_engine::Runner).
+//! For training, the job is the [`Team`](moe_learn::Team) of a [`Learner`](moe_learn::Learner).
 //!
 //! ```no_run
 //! use std::{sync::Arc, time::Duration};
@@ -39,6 +40,7 @@ mod ranks;
 mod slice;
 mod staged;
 mod survey;
+mod training;
 
 pub use digest::weights_digest;
 pub use dispatcher::{AllToAll, Team};

@@ -2,10 +2,9 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use bytemuck::Pod;
 use moe_core::{Error, Result};
 
-use crate::{Messages, Network, mesh::share};
+use crate::{Messages, Network};
 
 /// Consecutive ranks that make the same calls in the same order. Their *members* are numbered from 0.
 #[derive(Clone)]
@@ -92,26 +91,20 @@ impl Ranks {
         from_first(words, len as usize)
     }
 
-    /// Replaces `values` by their sums over the members, added in their order, so that all get the same bits.
-    ///
-    /// Each member adds up one part and sends it to all, so each value crosses twice whatever the number of members.
-    pub fn sum<T: Pod + std::ops::AddAssign>(&self, values: &mut [T]) -> Result<()> {
-        const { assert!(size_of::<T>() > 0 && size_of::<T>().is_multiple_of(4)) };
-        let (len, words) = (values.len(), size_of::<T>() / 4);
-        let part = |member| {
-            let part = share(len, self.size(), member);
-            part.start * words..part.end * words
-        };
-        let mine = part(self.me()).len();
-        let terms = self.all_to_all(bytemuck::pod_collect_to_vec(values), part, &vec![mine; self.size()])?;
-        let mut sums: Vec<T> = bytemuck::pod_collect_to_vec(&terms[..mine]);
-        for terms in terms[mine..].chunks(mine.max(1)) {
-            let terms = bytemuck::cast_slice::<_, u8>(terms).chunks_exact(size_of::<T>());
-            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += bytemuck::pod_read_unaligned(term));
+    /// On the first member, all members' `words`, end to end. On any other, nothing.
+    pub fn collect(&self, words: Vec<u32>) -> Result<Vec<u32>> {
+        let (len, mut lens) = (words.len(), self.counts(words.len())?);
+        if self.me() > 0 {
+            lens.fill(0);
         }
-        let lens: Vec<_> = (0..self.size()).map(|member| part(member).len()).collect();
-        let all = self.concatenate(bytemuck::pod_collect_to_vec(&sums), &lens)?;
-        bytemuck::cast_slice_mut(values).copy_from_slice(bytemuck::cast_slice::<_, u8>(&all));
+        self.all_to_all(words, |to| 0..if to == 0 { len } else { 0 }, &lens)
+    }
+
+    /// Replaces a few `values` by their sums over the members, added in their order, so that all get the same bits.
+    pub fn sum(&self, values: &mut [f64]) -> Result<()> {
+        let all = self.concatenate(bytemuck::pod_collect_to_vec(values), &vec![2 * values.len(); self.size()])?;
+        let (terms, len) = (bytemuck::pod_collect_to_vec::<_, f64>(&all), values.len());
+        values.iter_mut().enumerate().for_each(|(index, sum)| *sum = terms[index..].iter().step_by(len).sum());
         Ok(())
     }
 

@@ -32,7 +32,8 @@ impl Learner {
         let (net, mut tally) = (&self.net, Tally::new(&self.net.model));
         for rows in batches {
             let issue = |cx: &Cx, inputs: &Inputs| net.evaluate(cx, inputs);
-            let Outputs { losses, routes } = Pass::run(&mut self.evaluating, &net.cx, net.model.spec(), rows, issue)?;
+            let Outputs { losses, routes } =
+                Pass::run(&mut self.evaluating, &net.cx, net.model.spec(), &*net.team, rows, issue)?;
             tally.add_losses(&net.cx, losses)?;
             for ((_, load), (_, trace)) in tally.loads.iter_mut().zip(routes) {
                 *load += &trace.load(&net.cx)?;
@@ -40,19 +41,18 @@ impl Learner {
         }
         // A step needs the memory.
         self.evaluating = None;
-        let mut targets = [batches.iter().flatten().map(Row::scored).sum::<usize>() as f64];
-        self.team.sum(&mut targets)?;
-        let Tally { loss, loads, .. } = tally.over(&*self.team)?;
-        Ok(Evaluation { loss: loss / targets[0], targets: targets[0] as usize, loads })
+        let targets = batches.iter().flatten().map(Row::scored).sum();
+        let Tally { loss, loads, .. } = tally.over(&*net.team)?;
+        Ok(Evaluation { loss: loss / targets as f64, targets, loads })
     }
 }
 
 impl Net {
-    fn evaluate(&self, cx: &Cx, Inputs { batch, cache, targets }: &Inputs) -> Result<Outputs> {
+    fn evaluate(&self, cx: &Cx, inputs @ Inputs { batch, cache, targets, .. }: &Inputs) -> Result<Outputs> {
         self.prologue.issue_again(cx)?;
         let output = self.model.forward(&cx.watched_by(self.adapters.clone()), batch, cache, Traces::On)?;
         let logits = output.logits.expect("every row wants its logits");
         let [losses, _] = cx.cross_entropy(&logits, targets, &cx.filled(&[1], 0.0)?)?;
-        Ok(Outputs { losses, routes: output.routes })
+        Ok(Outputs { losses, routes: inputs.join(cx, &*self.team, output.routes)? })
     }
 }

@@ -2,19 +2,21 @@
 
 mod evaluate;
 mod step;
+mod whole;
 
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 pub use evaluate::Evaluation;
 use moe_autodiff::Optimizer;
 use moe_core::{Cx, DType, Error, Tensor};
 use moe_models::{Model, ModelSpec, Param, Result, WeightSource, spec::ParamId};
 pub use step::{Rates, Report};
+pub use whole::Whole;
 
 use crate::{
     Adapter, Kind, Method, Parameter, Row, Settings, Team,
     adapter::Adapters,
-    parameters::{Current, Masters},
+    parameters::{Current, Masters, Share, dealt},
     pass::Pass,
     prologue::Prologue,
     team::Alone,
@@ -23,7 +25,8 @@ use crate::{
 /// A model that learns. On one backend, the same calls give the same bits, on any number of threads.
 pub struct Learner {
     net: Net,
-    team: Box<dyn Team>,
+    /// Shared by each [`Whole`].
+    is_assisted: Arc<Mutex<bool>>,
     /// Every tensor that the model was given.
     held: Vec<(Param, Tensor)>,
     /// One for each of the net's parameters.
@@ -39,6 +42,7 @@ pub struct Learner {
 struct Net {
     cx: Cx,
     settings: Settings,
+    team: Arc<dyn Team>,
     model: Model,
     prologue: Arc<Prologue>,
     adapters: Arc<Adapters>,
@@ -51,40 +55,49 @@ impl Learner {
     /// If `cx` has [`Precision::Fast`](moe_core::op::Precision::Fast), products round their operands to bfloat16 where
     /// the hardware gains by it. Master weights, sums, routing and the optimiser are always f32.
     pub fn new(cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource, settings: Settings) -> Result<Self> {
-        Self::with_loader(cx, spec, source, settings, |cx, source| Model::load(cx, spec, source))
+        Self::in_team(cx, spec, source, settings, Arc::new(Alone))
     }
 
-    /// The same with another way to load. What `load` gets from [`WeightSource::tensor`] of its source can learn.
-    pub fn with_loader(
+    /// The same on every rank of `team`. All then make the same calls with the same rows, and get the same reports.
+    pub fn in_team(
         cx: &Cx,
         spec: &ModelSpec,
         source: &dyn WeightSource,
         settings: Settings,
-        load: impl FnOnce(&Cx, &dyn WeightSource) -> Result<Model>,
+        team: Arc<dyn Team>,
     ) -> Result<Self> {
         if spec.has_encoder() {
             return Err(Error::setting("model", "it has an encoder, and only causal models are trained here").into());
         }
         settings.check(spec)?;
+        let source = &Share { source, spec, team: &*team };
         let (prologue, masters) =
             (Arc::<Prologue>::default(), Masters { source, settings: &settings, given: <_>::default() });
-        let model = load(&cx.watched_by(prologue.clone()), &masters)?;
+        let model = team.load(&cx.watched_by(prologue.clone()), spec, &masters)?;
         let held = masters.given.into_inner().unwrap_or_else(PoisonError::into_inner);
 
         let (mut adapters, mut parameters) = (Adapters::default(), Vec::new());
-        for (param, tensor) in &held {
+        for given @ (param, tensor) in &held {
             if let Some(lora) = settings.lora.as_ref().filter(|_| settings.adapts(param)) {
-                parameters.extend(adapters.add(cx, lora, settings.seed, param, tensor)?);
+                let first = dealt(param, spec, &*team).map_or(0, |(held, _)| held.start);
+                parameters.extend(adapters.add(cx, lora, settings.seed, given, first)?);
             } else if settings.trains(param) {
                 parameters.push(Parameter::of(param, tensor.clone()));
             }
         }
-        let net =
-            Net { cx: cx.clone(), settings, model, prologue, adapters: Arc::new(adapters), parameters: Vec::new() };
-        let (team, controls) = (Box::new(Alone), step::Controls::new(cx)?);
+        let net = Net {
+            cx: cx.clone(),
+            settings,
+            team,
+            model,
+            prologue,
+            adapters: Arc::new(adapters),
+            parameters: Vec::new(),
+        };
+        let controls = step::Controls::new(cx)?;
         let mut learner = Self {
             net,
-            team,
+            is_assisted: Arc::default(),
             held,
             optimizers: Vec::new(),
             sums: Vec::new(),
@@ -128,11 +141,6 @@ impl Learner {
         Ok(())
     }
 
-    /// From now on, steps and evaluations are over the rows of all ranks.
-    pub fn join(&mut self, team: Box<dyn Team>) {
-        self.team = team;
-    }
-
     /// What the optimiser moves, adapters included. One that no gradient reaches stays as it is.
     pub fn parameters(&self) -> &[Parameter] {
         &self.net.parameters
@@ -145,10 +153,10 @@ impl Learner {
 
     /// The model as it is now, without its adapters. `base` supplies the matrices that are not trained.
     pub fn weights<'a>(&'a self, base: &'a dyn WeightSource) -> impl WeightSource + 'a {
-        Current { cx: &self.net.cx, held: &self.held, base }
+        Current { whole: self.whole(), held: &self.held, settings: &self.net.settings, base }
     }
 
-    /// Every f32 tensor that steps change, by name. Read them to save; write them to resume, bit for bit.
+    /// Every f32 tensor that steps change, by name. Read them [whole](Self::whole) to save; write them to resume, bit for bit.
     ///
     /// A parameter's moments have its shape, and its name with a suffix.
     pub fn state(&self) -> Vec<(String, Tensor)> {

@@ -1,6 +1,6 @@
 //! One optimiser step.
 
-use moe_autodiff::{Keep, Tape, Update, squared_norm};
+use moe_autodiff::{Keep, Tape, Update};
 use moe_core::{Cx, DType, Error, Load, Result, Tensor, balancer, op::Blend};
 use moe_models::{
     Model,
@@ -99,15 +99,10 @@ impl Tally {
         Ok(())
     }
 
-    /// The same sums over all ranks.
-    pub fn over(mut self, team: &dyn Team) -> Result<Self> {
-        let counts = self.loads.iter_mut().flat_map(|(_, load)| load.chosen.iter_mut().chain(&mut load.served));
-        let counts: Vec<&mut u64> = counts.collect();
-        let mut values = vec![self.loss, self.balance_loss];
-        values.extend(counts.iter().map(|count| **count as f64));
-        team.sum(&mut values)?;
-        counts.into_iter().zip(&values[2..]).for_each(|(count, sum)| *count = *sum as u64);
-        Ok(Self { loss: values[0], balance_loss: values[1], ..self })
+    /// Adds the other ranks' losses. The rest comes from routes, which are those of all ranks already.
+    pub fn over(self, team: &dyn Team) -> Result<Self> {
+        let mut loss = [self.loss];
+        team.sum(&mut loss).map(|()| Self { loss: loss[0], ..self })
     }
 }
 
@@ -145,9 +140,7 @@ impl Learner {
         let (net, controls, cx) = (&self.net, &self.controls, &self.net.cx);
         let count = |rows: &[Row], of: fn(&Row) -> usize| rows.iter().map(of).sum::<usize>() as f64;
         let all = |of| micro_batches.iter().map(|rows| count(rows, of)).sum();
-        let mut totals: [f64; 2] = [all(|row| row.tokens.len()), all(Row::scored)];
-        self.team.sum(&mut totals)?;
-        let [tokens, targets] = totals;
+        let [tokens, targets]: [f64; 2] = [all(|row| row.tokens.len()), all(Row::scored)];
         if targets == 0.0 || micro_batches.is_empty() {
             return Err(Error::operands("step", "it has no target to learn from").into());
         }
@@ -157,11 +150,11 @@ impl Learner {
         for (index, rows) in micro_batches.iter().enumerate() {
             let share = count(rows, |row| row.tokens.len()) / tokens;
             let ([seed, step], rank) =
-                ([net.settings.seed, step].map(|n| [n as u32, (n >> 32) as u32]), self.team.rank());
+                ([net.settings.seed, step].map(|n| [n as u32, (n >> 32) as u32]), net.team.rank());
             cx.write(&controls.words, &[seed, step, [index as u32, rank as u32]].concat())?;
             cx.write(&controls.batch_share, &[share as f32])?;
             let issue = |cx: &Cx, inputs: &Inputs| net.differentiate(cx, inputs, controls);
-            let outputs = Pass::run(&mut self.training, cx, net.model.spec(), rows, issue)?;
+            let outputs = Pass::run(&mut self.training, cx, net.model.spec(), &*net.team, rows, issue)?;
 
             tally.add_losses(cx, &outputs.losses)?;
             if let Some(loss) = &outputs.balance_loss {
@@ -178,22 +171,18 @@ impl Learner {
             };
         }
         let gradient_norm = self.share_gradients(&gradients)?;
-        let Tally { loss, balance_loss, loads } = tally.over(&*self.team)?;
+        let Tally { loss, balance_loss, loads } = tally.over(&*net.team)?;
         Ok((Report { loss: loss / targets, balance_loss, gradient_norm, tokens: tokens as usize, loads }, gradients))
     }
 
-    /// Sums the gradients of copied parameters over the ranks. Returns the norm, in which each copy counts once.
+    /// Completes the gradients with those of the other ranks, and returns their norm.
     fn share_gradients(&self, gradients: &[Option<Tensor>]) -> Result<f64> {
-        let of_kind = |is_sharded| {
-            let pairs = self.net.parameters.iter().zip(gradients);
-            let chosen = pairs.filter(|(parameter, _)| self.team.is_sharded(parameter) == is_sharded);
-            chosen.filter_map(|(_, gradient)| gradient.as_ref()).collect::<Vec<_>>()
-        };
-        let (cx, copied) = (&self.net.cx, of_kind(false));
-        self.team.sum_gradients(cx, &copied)?;
-        let mut sharded = [squared_norm(cx, &of_kind(true))?];
-        self.team.sum(&mut sharded)?;
-        Ok((squared_norm(cx, &copied)? + sharded[0]).sqrt())
+        let (Net { cx, team, parameters, .. }, mut kinds) = (&self.net, [Vec::new(), Vec::new()]);
+        let whole = self.whole();
+        for (parameter, gradient) in parameters.iter().zip(gradients) {
+            kinds[usize::from(whole.is_dealt(&parameter.values))].extend(gradient);
+        }
+        team.share_gradients(cx, &kinds[0], &kinds[1])
     }
 }
 
@@ -222,7 +211,7 @@ impl Net {
     fn differentiate(
         &self,
         cx: &Cx,
-        Inputs { batch, cache, targets }: &Inputs,
+        inputs @ Inputs { batch, cache, targets, .. }: &Inputs,
         controls: &Controls,
     ) -> Result<Outputs> {
         let tape = Tape::new(if self.settings.recompute { Keep::BlockInputs } else { Keep::Needed });
@@ -234,7 +223,8 @@ impl Net {
         let training = Training { words: &controls.words, dropout: self.settings.dropout };
         let output =
             self.model.forward_in_training(&taped.watched_by(self.adapters.clone()), batch, cache, training)?;
-        let (logits, routes) = (output.logits.expect("every row wants its logits"), output.routes);
+        let (logits, routes) =
+            (output.logits.expect("every row wants its logits"), inputs.join(&taped, &*self.team, output.routes)?);
         let terms = self
             .model
             .moe_layers()

@@ -3,6 +3,7 @@
 mod dispatch;
 mod models;
 mod placement;
+mod training;
 
 use std::{
     fmt::Display,
@@ -83,19 +84,6 @@ fn on_ranks<T: Send>(size: usize, work: impl Fn(Ranks, Device) -> T + Sync) -> V
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
-}
-
-#[test]
-fn sums_have_the_same_bits_on_every_rank_whatever_their_length() {
-    for len in [0, 1, 2, 7] {
-        let sums = on_ranks(3, |ranks, _| {
-            // In order of rank, the 1 is lost.
-            let (mut floats, mut counts) = (vec![[1e8_f32, 1.0, -1e8][ranks.me()]; len], vec![1_u64 << 40; len]);
-            ranks.sum(&mut floats).and_then(|()| ranks.sum(&mut counts)).unwrap();
-            (floats, counts)
-        });
-        assert_eq!(sums, vec![(vec![0.0; len], vec![3 << 40; len]); 3]);
-    }
 }
 
 #[test]

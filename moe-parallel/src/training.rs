@@ -1,0 +1,92 @@
+//! A job as the team of a [`Learner`](moe_learn::Learner): data-parallel outside the experts.
+
+use std::{collections::HashSet, ops::Range};
+
+use moe_core::{Cx, DType, Error, Parcel, Result, Tensor};
+use moe_models::{Model, ModelSpec, WeightSource};
+
+use crate::{Job, Placement, mesh::share, ranks::end_to_end};
+
+impl moe_learn::Team for Job {
+    fn rank(&self) -> usize {
+        self.ranks.me()
+    }
+
+    fn size(&self) -> usize {
+        self.ranks.size()
+    }
+
+    fn share(&self, len: usize, rank: usize) -> Range<usize> {
+        share(len, self.size(), rank)
+    }
+
+    fn load(&self, cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> moe_models::Result<Model> {
+        if self.mesh.experts != self.mesh.ranks() || self.placement != Placement::default() {
+            return Err(
+                Error::setting("mesh", "slices, stages and placements are for inference, not for training").into()
+            );
+        }
+        if let Some(moe) = spec.layers.iter().filter_map(|layer| layer.moe()).find(|moe| moe.experts < self.size()) {
+            let problem =
+                format!("{} experts can be trained on at most as many ranks, not on {}", moe.experts, self.size());
+            return Err(Error::setting("mesh", problem).into());
+        }
+        self.assemble(cx, spec, source, |routed, held| routed.bank_from(cx, source, held.len()))
+    }
+
+    fn sum(&self, values: &mut [f64]) -> Result<()> {
+        self.ranks.sum(values)
+    }
+
+    /// Each rank adds up one part of each tensor and sends it to all, so a value crosses twice however many they are.
+    fn sum_tensors(&self, cx: &Cx, tensors: &[&Tensor]) -> Result<()> {
+        let (size, mut seen) = (self.size(), HashSet::new());
+        let (mut parts, mut terms, mut tables) = (Vec::new(), Vec::new(), Vec::new());
+        for tensor in tensors.iter().filter(|tensor| seen.insert(tensor.buffer_id())) {
+            let flat = tensor.reshape(&[tensor.len()])?;
+            let table = cx.temporary(DType::F32, &[size, self.share(flat.len(), self.rank()).len()])?;
+            for rank in 0..size {
+                parts.push(Parcel::new(rank, &flat, self.share(flat.len(), rank))?);
+                terms.push(Parcel::new(rank, &table, rank..rank + 1)?);
+            }
+            tables.push(table);
+        }
+        self.fabric.exchange(&parts, &terms)?;
+        let (rows, ones) = (cx.tensor(&[1, size], &Vec::from_iter(0..size as u32))?, cx.filled(&[1, size], 1.0)?);
+        let mut sums = Vec::new();
+        for table in &tables {
+            let sum = cx.combine(table, &rows, &ones)?;
+            sums.extend((0..size).map(|rank| Parcel::new(rank, &sum, 0..1)));
+        }
+        self.fabric.exchange(&sums.into_iter().collect::<Result<Vec<_>>>()?, &parts)
+    }
+
+    fn join_rows(&self, cx: &Cx, tensors: &[Tensor], rows: &[usize]) -> Result<Vec<Tensor>> {
+        let runs: Vec<_> = end_to_end(rows.iter().copied()).collect();
+        let mine = Vec::from_iter(runs[self.rank()].clone().map(|row| row as u32));
+        let (mine, fabric) = (cx.tensor(&[mine.len()], &mine)?, self.fabric.clone());
+        let exchange = move |_: &Cx, own: &[Tensor], joined: &[Tensor]| {
+            let (mut sends, mut receives) = (Vec::new(), Vec::new());
+            for (own, joined) in own.iter().zip(joined) {
+                for (rank, run) in runs.iter().enumerate() {
+                    sends.push(Parcel::new(rank, own, 0..own.rows())?);
+                    receives.push(Parcel::new(rank, joined, run.clone())?);
+                }
+            }
+            fabric.exchange(&sends, &receives)
+        };
+        let whole = |own: &Tensor| cx.temporary(own.dtype(), &[rows.iter().sum(), own.cols()]);
+        let joined = tensors.iter().map(whole).collect::<Result<Vec<_>>>()?;
+        cx.unwatched().on_host(&Vec::from_iter(tensors), &Vec::from_iter(&joined), exchange)?;
+        for (own, joined) in tensors.iter().zip(&joined).filter(|(own, _)| own.dtype() == DType::F32) {
+            let mine = mine.clone();
+            let own_rows = move |cx: &Cx, slopes: &[Tensor]| Ok(vec![Some(cx.gather(&slopes[0], &mine)?)]);
+            cx.with_adjoint(&[own], |_| Ok(vec![joined.clone()]), own_rows)?;
+        }
+        Ok(joined)
+    }
+
+    fn collect(&self, values: Vec<f32>) -> Result<Vec<f32>> {
+        self.ranks.collect(bytemuck::cast_vec(values)).map(bytemuck::cast_vec)
+    }
+}
