@@ -118,12 +118,17 @@ fn take(tensors: &mut Tensors, stem: &str) -> Vec<(String, RawTensor)> {
     names.iter().filter_map(|name| tensors.remove_entry(name)).collect()
 }
 
-fn whole(RawTensor { dtype, shape, bytes }: RawTensor) -> Pieces {
+fn whole(RawTensor { dtype, shape, bytes, .. }: RawTensor) -> Pieces {
     (dtype, shape, vec![bytes])
 }
 
 /// The parts for `kept` of a tensor in which `experts` experts follow each other.
-fn cut(name: &str, RawTensor { dtype, mut shape, bytes }: RawTensor, experts: usize, kept: &[usize]) -> Result<Pieces> {
+fn cut(
+    name: &str,
+    RawTensor { dtype, mut shape, bytes, .. }: RawTensor,
+    experts: usize,
+    kept: &[usize],
+) -> Result<Pieces> {
     // A block of FP8 might span two experts.
     let axis = shape.iter().position(|&len| len != 1 || experts == 1).filter(|_| dtype != Dtype::F8_E4M3);
     let axis = axis.filter(|&axis| shape[axis].is_multiple_of(experts));
