@@ -7,6 +7,7 @@
 // Tiles index several register arrays by the same counters.
 #![allow(clippy::needless_range_loop)]
 
+mod forecast;
 mod kernel;
 mod limits;
 mod memory;
@@ -18,9 +19,10 @@ mod weights;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use forecast::Forecast;
 pub use limits::Limits;
 use memory::Aligned;
-use moe_core::{Backend, Buffer, CheckedOp, Device, Error, Format, HostMatrix, Op, Result, Tensor};
+use moe_core::{Backend, Buffer, CheckedOp, Device, Error, Format, HostMatrix, Op, Replay, Result, Tensor};
 use ops::Executor;
 pub use simd::Isa;
 
@@ -28,7 +30,7 @@ pub use simd::Isa;
 pub const MAX_THREADS: usize = 1024;
 
 /// Runs ops on this machine's cores.
-pub struct Cpu(Mutex<Executor>);
+pub struct Cpu(Arc<Mutex<Executor>>);
 
 impl Cpu {
     /// A backend with `threads` threads, the caller's included, and the fastest instructions that this CPU has.
@@ -45,7 +47,7 @@ impl Cpu {
         }
         let pool = pool::Pool::new(threads);
         let pool = pool.map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}")))?;
-        Ok(Arc::new(Self(Mutex::new(Executor::new(isa, pool)))))
+        Ok(Arc::new(Self(Arc::new(Mutex::new(Executor::new(isa, pool))))))
     }
 }
 
@@ -89,6 +91,25 @@ impl Backend for Cpu {
 
     fn run(&self, op: &CheckedOp) -> Result<()> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).run(op)
+    }
+
+    fn compile(&self, ops: &[CheckedOp]) -> Result<Option<Box<dyn Replay>>> {
+        let threads = self.0.lock().unwrap_or_else(PoisonError::into_inner).threads();
+        let forecast = Arc::new(Forecast::new(ops, threads)?);
+        Ok(Some(Box::new(Compiled { executor: self.0.clone(), ops: ops.to_vec(), forecast })))
+    }
+}
+
+/// A plan's ops, which run one by one.
+struct Compiled {
+    executor: Arc<Mutex<Executor>>,
+    ops: Vec<CheckedOp>,
+    forecast: Arc<Forecast>,
+}
+
+impl Replay for Compiled {
+    fn replay(&mut self) -> Result<()> {
+        self.executor.lock().unwrap_or_else(PoisonError::into_inner).run_all(&self.ops, &self.forecast)
     }
 }
 

@@ -19,6 +19,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::forecast::{Place, Scout};
+
 /// Spins before a waiting thread starts to offer its core to others: a few microseconds.
 const SPINS: u32 = 256;
 /// How long an idle worker stays awake. It spans the gap between two decode steps.
@@ -36,10 +38,17 @@ type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
 #[derive(Default)]
 struct OwnLine<T>(T);
 
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    task: &'a Task<'a>,
+    tasks: usize,
+    place: Option<&'a Place>,
+}
+
 struct Shared {
     state: AtomicU64,
     /// Written only while the job is closed and empty, read only from inside it.
-    job: UnsafeCell<Option<(&'static Task<'static>, usize)>>,
+    job: UnsafeCell<Option<Job<'static>>>,
     /// The next task in each thread's share. Shares are consecutive tasks, so that a thread streams memory.
     cursors: Box<[OwnLine<AtomicUsize>]>,
     sleepers: OwnLine<AtomicUsize>,
@@ -53,6 +62,9 @@ unsafe impl Sync for Shared {}
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// Where in a plan the next jobs are, if it has a forecast.
+    pub place: Option<Place>,
+    scout: Scout,
 }
 
 impl Pool {
@@ -66,7 +78,7 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let mut pool = Self { shared, workers: Vec::new(), place: None, scout: Scout::default() };
         for thread in 1..threads {
             let shared = pool.shared.clone();
             pool.workers
@@ -88,18 +100,20 @@ impl Pool {
         for (thread, cursor) in shared.cursors.iter().enumerate() {
             cursor.0.store(tasks * thread / self.threads(), Relaxed);
         }
-        // SAFETY: no worker is inside, and this function returns only once that is true again, so the borrow outlives
+        let job = Job { task, tasks, place: self.place.as_ref() };
+        // SAFETY: no worker is inside, and this function returns only once that is true again, so the borrows outlive
         // every use. `work` does not unwind.
-        unsafe { *shared.job.get() = Some((std::mem::transmute::<&Task, &'static Task<'static>>(task), tasks)) };
+        unsafe { *shared.job.get() = Some(std::mem::transmute::<Job<'_>, Job<'static>>(job)) };
         shared.state.fetch_add(JOB + OPEN, SeqCst);
         if shared.sleepers.0.load(SeqCst) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
+        self.scout.arrive(0, job.place);
         shared.work(0, task, tasks);
         shared.state.fetch_and(!OPEN, AcqRel);
         let mut spins = 0;
         while shared.state.load(Acquire) & INSIDE != 0 {
-            wait_briefly(&mut spins);
+            wait_briefly(&mut spins, &mut self.scout, 0);
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
@@ -195,12 +209,13 @@ impl Shared {
     }
 
     fn serve(&self, thread: usize) {
-        let mut last_job = 0;
-        while let Some(state) = self.next_job(last_job) {
+        let (mut last_job, mut scout) = (0, Scout::default());
+        while let Some(state) = self.next_job(last_job, &mut scout, thread) {
             if self.state.compare_exchange(state, state + 1, Acquire, Relaxed).is_ok() {
                 last_job = state / JOB;
                 // SAFETY: this thread is inside the job.
-                if let Some((task, tasks)) = unsafe { *self.job.get() } {
+                if let Some(Job { task, tasks, place }) = unsafe { *self.job.get() } {
+                    scout.arrive(thread, place);
                     self.work(thread, task, tasks);
                 }
                 self.state.fetch_sub(1, Release);
@@ -209,14 +224,14 @@ impl Shared {
     }
 
     /// The state of an open job other than `last_job`, or `None` when the pool closes.
-    fn next_job(&self, last_job: u64) -> Option<u64> {
+    fn next_job(&self, last_job: u64, scout: &mut Scout, thread: usize) -> Option<u64> {
         let open_job = || Some(self.state.load(SeqCst)).filter(|state| state & OPEN != 0 && state / JOB != last_job);
         let (mut spins, mut idle_since) = (0, None);
         while !self.closing.load(SeqCst) {
             if let Some(state) = open_job() {
                 return Some(state);
             }
-            wait_briefly(&mut spins);
+            wait_briefly(&mut spins, scout, thread);
             if spins > SPINS && idle_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 self.sleepers.0.fetch_add(1, SeqCst);
                 if open_job().is_none() {
@@ -230,7 +245,10 @@ impl Shared {
     }
 }
 
-fn wait_briefly(spins: &mut u32) {
+fn wait_briefly(spins: &mut u32, scout: &mut Scout, thread: usize) {
+    if scout.step(thread) {
+        return;
+    }
     *spins = spins.saturating_add(1);
     if *spins <= SPINS { hint::spin_loop() } else { thread::yield_now() }
 }

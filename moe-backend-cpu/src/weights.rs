@@ -38,6 +38,8 @@ impl Shape {
     pub fn new(format: Format, rows: usize, cols: usize) -> Self {
         let (codes, scales) = match format {
             Format::Gguf(kind) => gguf::Band::new(kind, cols).bytes().into(),
+            // Rows share their scales.
+            Format::Fp8 { block_rows: 2.., .. } => (tiled::ROWS * cols, 0),
             _ => format.byte_lens(tiled::ROWS, cols).unwrap_or_default(),
         };
         Self { format, rows, cols, row_bytes: [codes / tiled::ROWS, scales / tiled::ROWS] }

@@ -8,7 +8,11 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use moe_core::{CacheType, PAGE_TOKENS, op::CacheRole};
 
-use super::{cache::PageLayout, latent::Weighted, rows};
+use super::{
+    cache::{PageLayout, code_bytes},
+    latent::Weighted,
+    rows,
+};
 use crate::{
     memory::LINE,
     simd::{Isa, Level, MAX_LANES, Simd, enabled, prefetch, with_simd},
@@ -18,6 +22,8 @@ use crate::{
 pub const SEGMENT: usize = 8 * PAGE_TOKENS;
 /// The most queries in a tile.
 pub const QUERIES: usize = 6;
+/// The most tiles that go through a segment together.
+pub const BUNDLE: usize = 8;
 
 /// One cache, as one head of one sequence sees it.
 #[derive(Clone, Copy)]
@@ -37,7 +43,7 @@ impl<'a> CacheHead<'a> {
     }
 
     #[inline(always)]
-    fn address(&self, page: usize) -> *const u8 {
+    pub fn address(&self, page: usize) -> *const u8 {
         self.slab(page).unwrap_or(self.bytes).as_ptr()
     }
 }
@@ -101,61 +107,103 @@ pub fn finish(partial: &[f32], out: &mut [f32]) {
 
 /// Memory that one thread reuses.
 pub struct Scratch {
-    scores: Scores,
+    scores: Box<[Scores; BUNDLE]>,
     /// One page of values as f32, where the cache does not hold them as whole vectors.
     values: Vec<f32>,
 }
 
+#[derive(Clone, Copy, bytemuck::Zeroable)]
 #[repr(align(64))]
 struct Scores([[f32; SEGMENT]; QUERIES]);
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self { scores: Scores([[0.0; SEGMENT]; QUERIES]), values: Vec::new() }
+        Self { scores: bytemuck::zeroed_box(), values: Vec::new() }
+    }
+}
+
+/// The segments that any query of the tiles sees.
+pub fn segments(tiles: &[Queries]) -> Range<usize> {
+    let Range { start, end } = hull(tiles.iter().map(Queries::seen));
+    start / SEGMENT..end.div_ceil(SEGMENT)
+}
+
+/// Writes the partials of one segment, [`QUERIES`] for each of up to [`BUNDLE`] tiles of one sequence.
+///
+/// It goes page by page through all tiles, since a page's heads lie side by side: slabs that are far apart come from
+/// memory at two thirds of the speed. Each slab prefetches the one that is read next, and the last one `after`.
+pub fn attend(isa: Isa, tiles: &[Queries], segment: usize, after: *const u8, scratch: &mut Scratch, out: &mut [f32]) {
+    with_simd!(isa, |simd| attend_with(simd, tiles, segment * SEGMENT, after, scratch, out));
+}
+
+#[inline(always)]
+fn attend_with<S: Simd>(
+    simd: S,
+    tiles: &[Queries],
+    base: usize,
+    after: *const u8,
+    scratch: &mut Scratch,
+    partials: &mut [f32],
+) {
+    let seen: ArrayVec<_, BUNDLE> = tiles.iter().map(|tile| within(&tile.seen(), base, SEGMENT)).collect();
+    let (first, first_page, pages) = (&tiles[0], base / PAGE_TOKENS, pages_of(&hull(seen.iter().cloned())));
+    let (tile_len, is_latent) = (QUERIES * partial_len(first.value_width), first.values.layout.role == CacheRole::Keys);
+    let next_slab = |role, index: usize, page: usize| {
+        let other_head = tiles[index..].iter().find(|tile| tile.keys.head != tiles[index].keys.head);
+        let (tile, page) = other_head.map_or((first, page + 1), |tile| (tile, page));
+        match role {
+            CacheRole::Keys if page < pages.end => tile.keys.address(first_page + page),
+            CacheRole::Keys if !is_latent => tile.values.address(first_page + pages.start),
+            CacheRole::Values if page < pages.end => tile.values.address(first_page + page),
+            _ => after,
+        }
+    };
+    for page in pages.clone() {
+        for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {
+            let slab = tile.keys.slab(first_page + page).filter(|_| pages_of(&seen[index]).contains(&page));
+            let (Some(slab), layout, count) = (slab, tile.keys.layout, tile.visible.len()) else { continue };
+            let b = Codes { kind: layout.kind, bytes: slab, cols: PAGE_TOKENS, rows: layout.width };
+            let out = Strided(&mut scores.as_flattened_mut()[page * PAGE_TOKENS..], SEGMENT);
+            let ahead = next_slab(CacheRole::Keys, index, page);
+            multiply(simd, count, Strided(tile.vectors, layout.width), b, ahead, Start::Zero, out);
+            scale_by_tokens(layout, slab, &mut scores[..count], page);
+        }
+    }
+    for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {
+        let partials = &mut partials[index * tile_len..][..tile_len / QUERIES * tile.visible.len()];
+        tile.weigh(simd, base, seen[index].end, scores, partials);
+        if is_latent {
+            tile.sum_keys(simd, first_page, seen[index].clone(), scores, partials);
+        }
+    }
+    for page in pages.clone().filter(|_| !is_latent) {
+        for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {
+            // Only places that some query sees: the others may hold NaN, which a weight of zero would not cancel.
+            let (places, count) = (within(&seen[index], page * PAGE_TOKENS, PAGE_TOKENS), tile.visible.len());
+            let Some(slab) = tile.values.slab(first_page + page).filter(|_| !places.is_empty()) else { continue };
+            scale_by_tokens(tile.values.layout, slab, &mut scores[..count], page);
+            let weights = Strided(&scores.as_flattened()[page * PAGE_TOKENS + places.start..], SEGMENT);
+            let b = tile.value_rows(slab, places, &mut scratch.values);
+            let out = Strided(&mut partials[index * tile_len..], tile_len / QUERIES);
+            multiply(simd, count, weights, b, next_slab(CacheRole::Values, index, page), Start::Output, out);
+        }
     }
 }
 
 impl Queries<'_> {
-    /// The segments that any of the queries sees.
-    pub fn segments(&self) -> Range<usize> {
-        let Range { start, end } = self.seen();
-        start / SEGMENT..end.div_ceil(SEGMENT)
-    }
-
+    #[inline(always)]
     fn seen(&self) -> Range<usize> {
-        let start = self.visible.iter().map(|range| range.start).min().unwrap_or(0);
-        let end = self.visible.iter().map(|range| range.end).max().unwrap_or(0);
+        let Range { start, end } = hull(self.visible.iter().cloned());
         start..end.min(self.keys.pages.len() * PAGE_TOKENS)
     }
 
-    /// Writes each query's partial for one segment.
-    pub fn attend(&self, isa: Isa, segment: usize, scratch: &mut Scratch, partials: &mut [f32]) {
-        with_simd!(isa, |simd| self.attend_with(simd, segment, scratch, partials));
-    }
-
+    /// Turns the first `len` scores of a segment into weights, and starts the partials with their statistics.
     #[inline(always)]
-    fn attend_with<S: Simd>(&self, simd: S, segment: usize, scratch: &mut Scratch, partials: &mut [f32]) {
-        let (count, partial_len) = (self.visible.len(), partial_len(self.value_width));
-        let (base, seen) = (segment * SEGMENT, self.seen());
-        let seen = within(&seen, base, SEGMENT);
-        let pages = seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS);
-        let (first_page, scores) = (base / PAGE_TOKENS, &mut scratch.scores.0[..count]);
-        // Each slab prefetches the one that is read after it.
-        for page in pages.clone() {
-            let Some(slab) = self.keys.slab(first_page + page) else { continue };
-            let (layout, out) = (self.keys.layout, &mut scores.as_flattened_mut()[page * PAGE_TOKENS..]);
-            let b = Codes { kind: layout.kind, bytes: slab, cols: PAGE_TOKENS, rows: layout.width };
-            let ahead = match page + 1 {
-                next if next < pages.end => self.keys.address(first_page + next),
-                _ => self.values.address(first_page + pages.start),
-            };
-            multiply(simd, count, Strided(self.vectors, layout.width), b, ahead, Start::Zero, Strided(out, SEGMENT));
-            scale_by_tokens(layout, slab, scores, page);
-        }
-        partials[..count * partial_len].fill(0.0);
-        for ((scores, visible), partial) in scores.iter_mut().zip(self.visible).zip(partials.chunks_mut(partial_len)) {
-            let visible = within(visible, base, seen.end);
-            let scores = &mut scores[..pages.end * PAGE_TOKENS];
+    fn weigh<S: Simd>(&self, simd: S, base: usize, len: usize, scores: &mut [[f32; SEGMENT]], partials: &mut [f32]) {
+        partials.fill(0.0);
+        let partials = partials.chunks_mut(partial_len(self.value_width));
+        for ((scores, visible), partial) in scores.iter_mut().zip(self.visible).zip(partials) {
+            let (visible, scores) = (within(visible, base, len), &mut scores[..len.next_multiple_of(PAGE_TOKENS)]);
             if visible.is_empty() {
                 scores.fill(0.0);
                 continue;
@@ -169,32 +217,31 @@ impl Queries<'_> {
             }
             set_statistics(partial, rows::exponentiate(simd, scores));
         }
-        if self.values.layout.role == CacheRole::Keys {
-            let (mut slabs, mut mask) = (ArrayVec::<_, { SEGMENT / PAGE_TOKENS }>::new(), [0; SEGMENT]);
-            for page in pages {
-                let Some(slab) = self.values.slab(first_page + page) else { continue };
-                scale_by_tokens(self.values.layout, slab, scores, page);
-                slabs.push((page * PAGE_TOKENS, slab));
-            }
-            for scores in scores {
-                scores[..seen.start].fill(0.0);
-                scores[seen.end..].fill(0.0);
-            }
-            mask[seen].fill(u32::MAX);
-            let weighted =
-                Weighted { kind: self.values.layout.kind, slabs: &slabs, seen: &mask, weights: &scratch.scores.0 };
-            return weighted.sum(simd, self.value_width, &mut partials[..count * partial_len], partial_len);
-        }
-        for page in pages.clone() {
+    }
+
+    /// The second product of latent attention.
+    #[inline(always)]
+    fn sum_keys<S: Simd>(
+        &self,
+        simd: S,
+        first_page: usize,
+        seen: Range<usize>,
+        weights: &mut [[f32; SEGMENT]; QUERIES],
+        partials: &mut [f32],
+    ) {
+        let (mut slabs, mut mask) = (ArrayVec::<_, { SEGMENT / PAGE_TOKENS }>::new(), [0; SEGMENT]);
+        for page in pages_of(&seen) {
             let Some(slab) = self.values.slab(first_page + page) else { continue };
-            // Only places that some query sees: the others may hold NaN, which a weight of zero would not cancel.
-            let places = within(&seen, page * PAGE_TOKENS, PAGE_TOKENS);
-            scale_by_tokens(self.values.layout, slab, scores, page);
-            let weights = Strided(&scores.as_flattened()[page * PAGE_TOKENS + places.start..], SEGMENT);
-            let b = self.value_rows(slab, places, &mut scratch.values);
-            let ahead = if page + 1 < pages.end { &self.values } else { &self.keys }.address(first_page + page + 1);
-            multiply(simd, count, weights, b, ahead, Start::Output, Strided(partials, partial_len));
+            scale_by_tokens(self.values.layout, slab, &mut weights[..self.visible.len()], page);
+            slabs.push((page * PAGE_TOKENS, slab));
         }
+        for weights in &mut weights[..self.visible.len()] {
+            weights[..seen.start].fill(0.0);
+            weights[seen.end..].fill(0.0);
+        }
+        mask[seen].fill(u32::MAX);
+        let weighted = Weighted { kind: self.values.layout.kind, slabs: &slabs, seen: &mask, weights };
+        weighted.sum(simd, self.value_width, partials, partial_len(self.value_width));
     }
 
     #[inline(always)]
@@ -214,6 +261,18 @@ impl Queries<'_> {
     }
 }
 
+/// The shortest range that holds all of them.
+#[inline(always)]
+fn hull(ranges: impl Iterator<Item = Range<usize>>) -> Range<usize> {
+    let filled = ranges.filter(|range| !range.is_empty());
+    filled.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+}
+
+#[inline(always)]
+fn pages_of(places: &Range<usize>) -> Range<usize> {
+    places.start / PAGE_TOKENS..places.end.div_ceil(PAGE_TOKENS)
+}
+
 /// The part of `range` that lies in `base..base + len`, counted from `base`.
 #[inline(always)]
 fn within(range: &Range<usize>, base: usize, len: usize) -> Range<usize> {
@@ -230,14 +289,6 @@ fn scale_by_tokens(layout: PageLayout, slab: &[u8], scores: &mut [[f32; SEGMENT]
                 *score *= scale;
             }
         }
-    }
-}
-
-const fn code_bytes(kind: CacheType) -> usize {
-    match kind {
-        CacheType::F32 => 4,
-        CacheType::F16 => 2,
-        CacheType::Q8 => 1,
     }
 }
 

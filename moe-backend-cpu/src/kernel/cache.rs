@@ -7,7 +7,18 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use moe_core::{CacheType, PAGE_TOKENS, op::CacheRole};
 
-use crate::simd::{MAX_LANES, Simd, math};
+use crate::{
+    memory::LINE,
+    simd::{Level, MAX_LANES, Simd, math, prefetch},
+};
+
+pub const fn code_bytes(kind: CacheType) -> usize {
+    match kind {
+        CacheType::F32 => 4,
+        CacheType::F16 => 2,
+        CacheType::Q8 => 1,
+    }
+}
 
 /// The shape of a cache's pages.
 #[derive(Clone, Copy)]
@@ -42,6 +53,16 @@ impl PageLayout {
         match self.role {
             CacheRole::Keys => channel * PAGE_TOKENS + place,
             CacheRole::Values => place * self.width + channel,
+        }
+    }
+
+    /// Asks for the lines that hold one token of the slab at `slab`.
+    #[inline(always)]
+    pub fn prefetch(&self, slab: *const u8, place: usize) {
+        let bytes = code_bytes(self.kind);
+        let step = if self.role == CacheRole::Keys { 1 } else { LINE / 4 };
+        for channel in (0..self.width).step_by(step) {
+            prefetch(slab.wrapping_add(self.element(place, channel) * bytes), Level::First);
         }
     }
 

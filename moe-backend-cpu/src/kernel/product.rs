@@ -30,6 +30,9 @@ const RESIDENT_BYTES: usize = 128 << 10;
 /// overflows the core's queue of misses, which drops prefetches. Chosen with `benches/experts.rs`.
 const STREAM_LEAD: usize = 6 << 10;
 
+/// Up to this many tiles of tokens, memory still sets the pace, and rows are best read a few at a time.
+const FEW_PASSES: usize = 3;
+
 /// [`BLOCK`] rows of a matrix, or as many as are left.
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
@@ -44,7 +47,7 @@ impl<'a> Piece<'a> {
 
     /// Its codes and its scales.
     #[inline]
-    fn bytes(&self) -> [&'a [u8]; 2] {
+    pub fn bytes(&self) -> [&'a [u8]; 2] {
         let (Matrix { codes, scales, .. }, [row_codes, row_scales]) = (self.matrix, self.matrix.row_bytes);
         let part = |bytes: &'a [u8], row: usize| {
             &bytes[self.block * BLOCK * row..bytes.len().min((self.block + 1) * BLOCK * row)]
@@ -203,63 +206,86 @@ impl Job<'_> {
             .next
             .map_or([codes, scales].map(|bytes| bytes.as_ptr_range().end), |next| next.bytes().map(<[u8]>::as_ptr));
         let [row_codes, row_scales] = self.piece.matrix.row_bytes;
-        let mut resident_rows = if passes > 1 { BLOCK } else { K::ROWS };
+        let mut resident_rows = if passes > FEW_PASSES { BLOCK } else { K::ROWS };
         let spans = tile.spans();
         while resident_rows > K::ROWS && resident_rows * row_codes > RESIDENT_BYTES * spans {
             resident_rows /= 2;
         }
         let lead = if passes == 1 && K::IS_SEQUENTIAL { STREAM_LEAD } else { resident_rows * row_codes };
         // The prefetch takes as long as all passes and spans to cover the rows. Rounding up only makes it early.
-        let (step, sweeps) = (LINE.div_ceil(passes.max(1)), (passes * spans).max(1));
-        let [code_share, scale_share] = [row_codes, row_scales].map(|bytes| (K::ROWS * bytes).div_ceil(sweeps));
-        for start in rows.clone().step_by(resident_rows) {
-            let (end, done) = (rows.end.min(start + resident_rows), start - rows.start);
-            let (mut code_offset, mut scale_offset) = (done * row_codes + lead, (done + resident_rows) * row_scales);
+        let share = |bytes: usize, parts: usize| if parts > 1 { bytes.div_ceil(parts) } else { bytes };
+        let [code_share, scale_share] = [row_codes, row_scales].map(|bytes| share(K::ROWS * bytes, passes * spans));
+        let mut scales = Pace { bytes: scales, next: next[1], offset: resident_rows * row_scales, share: scale_share };
+        let (mut codes, step) =
+            (Pace { bytes: codes, next: next[0], offset: lead, share: code_share }, share(LINE, passes));
+        // What is read once need not stay in cache.
+        let rows_together = if passes * spans > 1 { resident_rows } else { BLOCK };
+        let mut start = rows.start;
+        while start < rows.end {
             for span in 0..spans {
                 let (tile, mut first) = (if spans > 1 { tile.span(span, spans) } else { tile }, 0);
                 for left in (1..=passes).rev() {
                     // Even tiles, since a nearly empty one costs almost as much as a full one.
-                    let count = (self.tokens.len() - first).div_ceil(left);
-                    for row in (start..end).step_by(K::ROWS) {
-                        if scale_share > 0 {
-                            Ahead::new(scales, next[1], scale_offset, LINE)
-                                .advance(scale_share.div_ceil(LINE), Level::First);
-                        }
-                        let ahead = Ahead::new(codes, next[0], code_offset, step);
-                        let y = &mut y[first..];
-                        match count {
-                            1 => self.call::<S, K, 1>(simd, tile, row, first, y, ahead),
-                            2 => self.call::<S, K, 2>(simd, tile, row, first, y, ahead),
-                            3 if const { K::TOKENS >= 3 } => self.call::<S, K, 3>(simd, tile, row, first, y, ahead),
-                            4 if const { K::TOKENS >= 4 } => self.call::<S, K, 4>(simd, tile, row, first, y, ahead),
-                            5 if const { K::TOKENS >= 5 } => self.call::<S, K, 5>(simd, tile, row, first, y, ahead),
-                            6 if const { K::TOKENS >= 6 } => self.call::<S, K, 6>(simd, tile, row, first, y, ahead),
-                            _ => unreachable!("a tile has 1 to 6 tokens"),
-                        }
-                        (code_offset, scale_offset) = (code_offset + code_share, scale_offset + scale_share);
+                    let count = share(self.tokens.len() - first, left);
+                    let rows = start..rows.end.min(start + rows_together);
+                    let sweep = Sweep { rows, first, y: &mut y[first..], codes: &mut codes, scales: &mut scales, step };
+                    match count {
+                        1 => self.sweep::<S, K, 1>(simd, tile, sweep),
+                        2 => self.sweep::<S, K, 2>(simd, tile, sweep),
+                        3 if const { K::TOKENS >= 3 } => self.sweep::<S, K, 3>(simd, tile, sweep),
+                        4 if const { K::TOKENS >= 4 } => self.sweep::<S, K, 4>(simd, tile, sweep),
+                        5 if const { K::TOKENS >= 5 } => self.sweep::<S, K, 5>(simd, tile, sweep),
+                        6 if const { K::TOKENS >= 6 } => self.sweep::<S, K, 6>(simd, tile, sweep),
+                        _ => unreachable!("a tile has 1 to 6 tokens"),
                     }
                     first += count;
                 }
             }
+            start += rows_together;
         }
     }
 
     #[inline(always)]
-    fn call<S: Simd, K: Tile<S>, const T: usize>(
-        &self,
-        simd: S,
-        tile: K,
-        row: usize,
-        first: usize,
-        y: &mut [Block],
-        ahead: Ahead,
-    ) {
+    fn sweep<S: Simd, K: Tile<S>, const T: usize>(&self, simd: S, tile: K, sweep: Sweep) {
+        let Sweep { rows, first, y, codes, scales, step } = sweep;
         let mut x = [self.inputs.as_ptr(); T];
         for (x, &token) in x.iter_mut().zip(&self.tokens[first..first + T]) {
             *x = x.wrapping_add(token as usize * self.stride);
         }
         let y = y.first_chunk_mut().expect("one output per token");
-        // SAFETY: `product` checked the tokens and chose the tile by the inputs' encoding; `run` steps by whole tiles.
-        enabled!(simd, unsafe { tile.multiply(simd, row, x, y, ahead) });
+        enabled!(simd, {
+            for row in rows.step_by(K::ROWS) {
+                scales.take(LINE).advance(scales.share.div_ceil(LINE), Level::First);
+                // SAFETY: `product` checked the tokens and chose the tile by the inputs' encoding; `run` gives whole tiles.
+                unsafe { tile.multiply(simd, row, x, y, codes.take(step)) };
+            }
+        });
+    }
+}
+
+/// Some rows times one tile of tokens, from `first` on.
+struct Sweep<'a, 'b> {
+    rows: Range<usize>,
+    first: usize,
+    y: &'a mut [Block],
+    codes: &'a mut Pace<'b>,
+    scales: &'a mut Pace<'b>,
+    /// See [`Ahead::step`].
+    step: usize,
+}
+
+/// Hands each tile its share of what is to be prefetched.
+struct Pace<'a> {
+    bytes: &'a [u8],
+    next: *const u8,
+    offset: usize,
+    share: usize,
+}
+
+impl Pace<'_> {
+    #[inline(always)]
+    fn take(&mut self, step: usize) -> Ahead {
+        self.offset += self.share;
+        Ahead::new(self.bytes, self.next, self.offset - self.share, step)
     }
 }

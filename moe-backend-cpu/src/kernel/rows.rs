@@ -2,7 +2,7 @@
 
 use moe_core::op::{Activation, Gating, NormKind, Pairing};
 
-use super::Block;
+use super::{BLOCK, Block};
 use crate::simd::{MAX_LANES, Simd, math};
 
 /// A [`Normalizer`](moe_core::op::Normalizer) with its values at hand.
@@ -147,16 +147,58 @@ pub fn gate<S: Simd>(simd: S, Gating { activation, limit, up_offset }: Gating, g
 /// Replaces scores by `e^(score - max)`. Returns the maximum and the sum. The length is a multiple of the lanes.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
-    // Two chains, since one would wait on each comparison.
-    let mut peaks = [simd.splat(f32::NEG_INFINITY); 2];
-    for chunk in scores.chunks_exact(S::LANES) {
-        peaks = [peaks[1], simd.max(simd.load(chunk), peaks[0])];
+    const CHAINS: usize = 4;
+    let (max, mut sum) = (largest(simd, scores), simd.splat(0.0));
+    let mut chunks = scores.chunks_exact_mut(CHAINS * S::LANES);
+    for chunk in &mut chunks {
+        let mut masses = [sum; CHAINS];
+        for (chain, mass) in masses.iter_mut().enumerate() {
+            *mass = simd.sub(simd.load(&chunk[chain * S::LANES..]), simd.splat(max));
+        }
+        for (mass, out) in math::exp_each(simd, masses).into_iter().zip(chunk.chunks_exact_mut(S::LANES)) {
+            simd.store(out, mass);
+            sum = simd.add(sum, mass);
+        }
     }
-    let (max, mut sum) = (math::max(simd, simd.max(peaks[0], peaks[1])), simd.splat(0.0));
-    for chunk in scores.chunks_exact_mut(S::LANES) {
+    for chunk in chunks.into_remainder().chunks_exact_mut(S::LANES) {
         let mass = math::exp(simd, simd.sub(simd.load(chunk), simd.splat(max)));
         simd.store(chunk, mass);
         sum = simd.add(sum, mass);
     }
     (max, math::sum(simd, sum))
+}
+
+/// The largest value that is not NaN.
+#[inline(always)]
+fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    // Several chains, since one would wait on each comparison.
+    let mut peaks = [simd.splat(f32::NEG_INFINITY); 4];
+    let mut chunks = values.chunks_exact(peaks.len() * S::LANES);
+    for chunk in &mut chunks {
+        for (chain, peak) in peaks.iter_mut().enumerate() {
+            *peak = simd.max(simd.load(&chunk[chain * S::LANES..]), *peak);
+        }
+    }
+    let mut vectors = chunks.remainder().chunks_exact(S::LANES);
+    for vector in &mut vectors {
+        peaks[0] = simd.max(simd.load(vector), peaks[0]);
+    }
+    let peak = math::max(simd, simd.max(simd.max(peaks[0], peaks[1]), simd.max(peaks[2], peaks[3])));
+    vectors.remainder().iter().copied().fold(peak, f32::max)
+}
+
+/// The first place of the largest value, unless that is infinite or any is NaN.
+#[inline(always)]
+pub fn likeliest<S: Simd>(simd: S, logits: &[f32]) -> Option<usize> {
+    let (best, mut found) = (largest(simd, logits), None);
+    for (index, chunk) in logits.chunks(BLOCK).enumerate().rev() {
+        // Without a branch for each value, this vectorises.
+        if chunk.iter().fold(false, |any, &logit| any | (logit == best) | logit.is_nan()) {
+            if chunk.iter().any(|logit| logit.is_nan()) {
+                return None;
+            }
+            found = chunk.iter().position(|&logit| logit == best).map(|place| index * BLOCK + place);
+        }
+    }
+    found.filter(|_| best.is_finite())
 }

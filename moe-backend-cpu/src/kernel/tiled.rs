@@ -90,13 +90,15 @@ impl<S: Simd, const BITS: usize, const STRIPS: usize> Tile<S> for IntegerTile<'_
         }
         let (steps, lines) = Self::PACKED;
         let fetched = (lines * STRIPS * S::LANES).div_ceil(ROWS);
+        // A few sums would each wait for their last product, which is too slow to keep up with memory.
+        let has_two_chains = steps > 1 && T * STRIPS < 4 && S::BYTE_DOT != ByteDot::Narrow;
         let mut totals = [[simd.splat(0.0); STRIPS]; T];
         // SAFETY: a matrix holds whole tiles, each strip stays inside one row of them, and each input has a block
         // for every group.
         unsafe {
             for group in 0..groups {
                 let block = group * size_of::<Quantized>();
-                let mut sums = [[simd.splat_int(0); STRIPS]; T];
+                let [mut sums, mut other_sums] = [[[simd.splat_int(0); STRIPS]; T]; 2];
                 for t in 0..T {
                     sums[t] = [simd
                         .splat_int(x[t].add(block + offset_of!(Quantized, seed)).cast::<i32>().read_unaligned());
@@ -110,6 +112,8 @@ impl<S: Simd, const BITS: usize, const STRIPS: usize> Tile<S> for IntegerTile<'_
                         for strip in 0..STRIPS {
                             weights[strip] = Self::unpack(simd, codes[strip].add(packed), step);
                         }
+                        let is_other = has_two_chains && step % 2 == 1;
+                        let sums = if is_other { &mut other_sums } else { &mut sums };
                         for t in 0..T {
                             let bytes = x[t].add(block + (pack * steps + step) * STEP).cast::<i32>().read_unaligned();
                             for strip in 0..STRIPS {
@@ -126,7 +130,10 @@ impl<S: Simd, const BITS: usize, const STRIPS: usize> Tile<S> for IntegerTile<'_
                     let weight_scale = simd.load_f16(scales[strip].add(group * ROWS * 2));
                     for t in 0..T {
                         let input_scale = x[t].add(block + offset_of!(Quantized, scale)).cast::<f32>().read_unaligned();
-                        let sum = if BITS == 4 { simd.widen_nibble_sums(sums[t][strip]) } else { sums[t][strip] };
+                        let mut sum = if BITS == 4 { simd.widen_nibble_sums(sums[t][strip]) } else { sums[t][strip] };
+                        if has_two_chains {
+                            sum = simd.add_int(sum, other_sums[t][strip]);
+                        }
                         let scale = simd.mul(weight_scale, simd.splat(input_scale));
                         totals[t][strip] = simd.mul_add(simd.to_float(sum), scale, totals[t][strip]);
                     }

@@ -4,19 +4,24 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use moe_core::{Result, op::*};
+use moe_core::{PAGE_TOKENS, Result, op::*};
 
 use super::{Executor, rotary::page_layout};
 use crate::{
-    kernel::attention::{self, CacheHead, QUERIES, Queries, SEGMENT},
+    kernel::attention::{self, BUNDLE, CacheHead, QUERIES, Queries, SEGMENT},
     memory::{Aligned, input, optional_input, output, row},
     pool::Disjoint,
     simd::with_simd,
 };
 
+/// With fewer tasks for each thread, one would often wait for another.
+const TASKS_PER_THREAD: usize = 4;
+
 #[derive(Default)]
 pub struct Workspace {
     tiles: Vec<Tile>,
+    /// The tiles of each task.
+    bundles: Vec<Range<usize>>,
     /// Every segment's partials, when segments are tasks of their own.
     partials: Aligned,
 }
@@ -44,83 +49,131 @@ impl Executor {
         let (sinks, mut out) = (optional_input::<f32>(sinks.as_ref())?, output::<f32>(out)?);
         let out = Disjoint::new(&mut out);
 
-        let Workspace { tiles, partials } = &mut self.attention;
+        let deepest = positions.iter().max().map_or(0, |&position| position as usize / SEGMENT + 1);
+        let (segments, threads) = (deepest.min((table_width * PAGE_TOKENS).div_ceil(SEGMENT)), self.pool.threads());
+        let count = starts.len().saturating_sub(1).max(1);
+        let least_bundles = if count * segments < TASKS_PER_THREAD * threads { threads.div_ceil(count) } else { 1 };
+        let Workspace { tiles, bundles, partials } = &mut self.attention;
         tiles.clear();
-        for head in 0..key_layout.heads {
-            for (sequence, rows) in super::ranges(&starts, positions.len()).enumerate() {
-                let (first, end) = (rows.start * group, rows.end * group);
+        bundles.clear();
+        for (sequence, rows) in super::ranges(&starts, positions.len()).enumerate() {
+            let (first_tile, first, end) = (tiles.len(), rows.start * group, rows.end * group);
+            for head in 0..key_layout.heads {
                 let queries = (first..end).step_by(QUERIES).map(|start| start..end.min(start + QUERIES));
                 tiles.extend(queries.map(|queries| Tile { sequence, head, queries }));
             }
+            // A head that has many tiles stays in cache for them, and then one tile's scores should too.
+            let size = match end - first > 3 * QUERIES {
+                true => 1,
+                false => (tiles.len() - first_tile).div_ceil(least_bundles).clamp(1, BUNDLE),
+            };
+            bundles.extend((first_tile..tiles.len()).step_by(size).map(|start| start..tiles.len().min(start + size)));
         }
 
         // A query's row in `[T * H, _]`.
         let row_of = |tile: &Tile, query: usize| query / group * heads + tile.head * group + query % group;
-        let with_queries = |tile: &Tile, vectors: &mut [f32], body: &mut dyn FnMut(&Queries)| {
-            let mut visible = ArrayVec::<_, QUERIES>::new();
-            for (query, scaled) in tile.queries.clone().zip(vectors.chunks_exact_mut(width)) {
-                scaled.iter_mut().zip(row(&q, row_of(tile, query), width)).for_each(|(out, q)| *out = scale * q);
-                let position = positions[query / group] as usize;
-                visible.push(span.first(position)..position + 1);
+        let cache_head = |tile: &Tile, layout, bytes| CacheHead {
+            layout,
+            bytes,
+            pages: row(&pages, tile.sequence, table_width),
+            head: tile.head,
+        };
+        let first_slab = |bundle: usize, segment: usize| {
+            let tile = &tiles[bundles[bundle % bundles.len()].start];
+            cache_head(tile, key_layout, &keys).address(segment * SEGMENT / PAGE_TOKENS)
+        };
+        let (partial_len, vectors_len) = (attention::partial_len(value_width), QUERIES * width);
+        let with_queries = |tiles: &[Tile], vectors: &mut [f32], body: &mut dyn FnMut(&[Queries])| {
+            let mut visible = ArrayVec::<ArrayVec<_, QUERIES>, BUNDLE>::new();
+            for (tile, vectors) in tiles.iter().zip(vectors.chunks_exact_mut(vectors_len)) {
+                for (query, scaled) in tile.queries.clone().zip(vectors.chunks_exact_mut(width)) {
+                    scaled.iter_mut().zip(row(&q, row_of(tile, query), width)).for_each(|(out, q)| *out = scale * q);
+                }
+                let positions = tile.queries.clone().map(|query| positions[query / group] as usize);
+                visible.push(positions.map(|position| span.first(position)..position + 1).collect());
             }
-            let (pages, head) = (row(&pages, tile.sequence, table_width), tile.head);
-            body(&Queries {
-                vectors,
-                visible: &visible,
-                keys: CacheHead { layout: key_layout, bytes: &keys, pages, head },
-                values: CacheHead { layout: value_layout, bytes: values.as_deref().unwrap_or(&keys), pages, head },
-                value_width,
-                soft_cap: *soft_cap,
-            });
+            let mut queries = ArrayVec::<_, BUNDLE>::new();
+            for ((tile, vectors), visible) in tiles.iter().zip(vectors.chunks_exact(vectors_len)).zip(&visible) {
+                queries.push(Queries {
+                    vectors,
+                    visible,
+                    keys: cache_head(tile, key_layout, &keys),
+                    values: cache_head(tile, value_layout, values.as_deref().unwrap_or(&keys)),
+                    value_width,
+                    soft_cap: *soft_cap,
+                });
+            }
+            body(&queries);
         };
 
-        let partial_len = attention::partial_len(value_width);
-        let (tile_len, vectors_len) = (QUERIES * partial_len, QUERIES * width);
-        // With few tiles and a long context, threads would idle unless they shared the segments too.
-        let deepest = positions.iter().max().map_or(0, |&position| position as usize / SEGMENT + 1);
-        let segments = deepest.min((table_width * moe_core::PAGE_TOKENS).div_ceil(SEGMENT));
-        let is_split = tiles.len() < 2 * self.pool.threads() && segments > 1;
+        // With few tasks and a long context, threads would idle unless they shared the segments too.
+        let (tile_len, is_split) = (QUERIES * partial_len, bundles.len() < TASKS_PER_THREAD * threads && segments > 1);
         let partials = partials.reuse::<f32>(if is_split { tiles.len() * segments * tile_len } else { 0 })?;
+        let part = |segment: usize, of: &Range<usize>| {
+            (segment * tiles.len() + of.start) * tile_len..(segment * tiles.len() + of.end) * tile_len
+        };
         if is_split {
             let partials = Disjoint::new(partials);
-            self.pool.for_each_with(&mut self.scratch, tiles.len() * segments, |task, scratch| {
+            self.pool.for_each_with(&mut self.scratch, bundles.len() * segments, |task, scratch| {
+                let (bundle, segment) = (&bundles[task / segments], task % segments);
                 // SAFETY: each task has its own partials.
-                let partials = unsafe { partials.row(task, tile_len) };
-                scratch.floats.resize(vectors_len, 0.0);
-                with_queries(&tiles[task / segments], &mut scratch.floats, &mut |queries| {
-                    if queries.segments().contains(&(task % segments)) {
-                        queries.attend(isa, task % segments, &mut scratch.attention, partials);
+                let partials = unsafe { partials.part(part(segment, bundle)) };
+                let after = first_slab((task + 1) / segments, (task + 1) % segments);
+                scratch.floats.resize(bundle.len() * vectors_len, 0.0);
+                with_queries(&tiles[bundle.clone()], &mut scratch.floats, &mut |queries| {
+                    if attention::segments(queries).contains(&segment) {
+                        attention::attend(isa, queries, segment, after, &mut scratch.attention, partials);
                     }
                 });
             });
         }
-        self.pool.for_each_with(&mut self.scratch, tiles.len(), |index, scratch| {
-            let (tile, used) = (&tiles[index], tiles[index].queries.len() * partial_len);
-            scratch.floats.resize(vectors_len + 2 * tile_len, 0.0);
-            let (vectors, rest) = scratch.floats.split_at_mut(vectors_len);
-            let (totals, next) = rest.split_at_mut(tile_len);
-            for (query, total) in tile.queries.clone().zip(totals.chunks_exact_mut(partial_len)) {
-                attention::start(total, sinks.as_ref().map(|sinks| sinks[row_of(tile, query) % heads]));
-            }
-            with_queries(tile, vectors, &mut |queries| {
-                for segment in queries.segments() {
-                    if !is_split {
-                        queries.attend(isa, segment, &mut scratch.attention, next);
-                    }
-                    let next = if is_split { row(partials, index * segments + segment, tile_len) } else { &*next };
-                    with_simd!(isa, |_simd| {
-                        for (total, next) in totals[..used].chunks_exact_mut(partial_len).zip(next.chunks(partial_len))
-                        {
-                            attention::merge(total, next);
-                        }
-                    });
+        self.pool.for_each_with(
+            &mut self.scratch,
+            if is_split { tiles.len() } else { bundles.len() },
+            |task, scratch| {
+                let bundle = if is_split { task..task + 1 } else { bundles[task].clone() };
+                let own = &tiles[bundle.clone()];
+                scratch.floats.resize(own.len() * (vectors_len + 2 * tile_len), 0.0);
+                let (vectors, rest) = scratch.floats.split_at_mut(own.len() * vectors_len);
+                let (totals, next) = rest.split_at_mut(own.len() * tile_len);
+                // Each query's place among the partials.
+                let places = || {
+                    own.iter().enumerate().flat_map(|(index, tile)| {
+                        let starts = (index * tile_len..).step_by(partial_len);
+                        tile.queries
+                            .clone()
+                            .zip(starts)
+                            .map(move |(query, start)| (start..start + partial_len, (tile, query)))
+                    })
+                };
+                for (place, (tile, query)) in places() {
+                    attention::start(
+                        &mut totals[place],
+                        sinks.as_ref().map(|sinks| sinks[row_of(tile, query) % heads]),
+                    );
                 }
-            });
-            for (query, total) in tile.queries.clone().zip(totals.chunks_exact(partial_len)) {
-                // SAFETY: sequences do not overlap, so each query is in one tile.
-                attention::finish(total, unsafe { out.row(row_of(tile, query), value_width) });
-            }
-        });
+                with_queries(own, vectors, &mut |queries| {
+                    let seen = attention::segments(queries);
+                    for segment in seen.clone() {
+                        if !is_split {
+                            let is_last = segment + 1 == seen.end;
+                            let after = if is_last { first_slab(task + 1, 0) } else { first_slab(task, segment + 1) };
+                            attention::attend(isa, queries, segment, after, &mut scratch.attention, next);
+                        }
+                        let next = if is_split { &partials[part(segment, &bundle)] } else { &*next };
+                        with_simd!(isa, |_simd| {
+                            for (place, _) in places() {
+                                attention::merge(&mut totals[place.clone()], &next[place]);
+                            }
+                        });
+                    }
+                });
+                for (place, (tile, query)) in places() {
+                    // SAFETY: sequences do not overlap, so each query is in one tile.
+                    attention::finish(&totals[place], unsafe { out.row(row_of(tile, query), value_width) });
+                }
+            },
+        );
         Ok(())
     }
 }

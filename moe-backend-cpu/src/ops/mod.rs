@@ -11,11 +11,13 @@ mod select;
 mod sparse;
 pub mod training;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use moe_core::{Error, HostMatrix, Op, Result, format::gguf::Kind};
+pub use linear::LockedLinear;
+use moe_core::{CheckedOp, Error, HostMatrix, Op, Result, format::gguf::Kind};
 
 use crate::{
+    forecast::{Forecast, Place},
     kernel::Block,
     memory::Aligned,
     pool::Pool,
@@ -131,6 +133,21 @@ impl Executor {
                 Err(Error::Unsupported { backend: "cpu".into(), what: op.name().into() })
             }
         }
+    }
+
+    /// Runs the ops that `forecast` was made for.
+    pub fn run_all(&mut self, ops: &[CheckedOp], forecast: &Arc<Forecast>) -> Result<()> {
+        self.pool.place = Some(Place { forecast: forecast.clone(), op: 0 });
+        let result = ops.iter().enumerate().try_for_each(|(index, op)| {
+            self.pool.place.iter_mut().for_each(|place| place.op = index);
+            self.run(op)
+        });
+        self.pool.place = None;
+        result
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
     }
 
     pub fn repack(&mut self, kind: Kind, matrices: &[HostMatrix]) -> Result<Repacked> {

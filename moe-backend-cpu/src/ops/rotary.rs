@@ -6,10 +6,13 @@ use moe_core::{DType, PAGE_TOKENS, Result, Tensor, op::*};
 use super::{Executor, dense::LockedNorm};
 use crate::{
     kernel::{cache::PageLayout, rows},
-    memory::{Input, input, output, row},
+    memory::{Input, LINE, input, output, row},
     pool::Disjoint,
-    simd::{Simd, with_simd},
+    simd::{Level, Simd, prefetch, with_simd},
 };
+
+/// Tokens by which a prefetch runs ahead.
+const LEAD: usize = 8;
 
 pub fn page_layout(cache: &Tensor, role: CacheRole) -> PageLayout {
     let (DType::Cache(kind), &[_, _, heads, width]) = (cache.dtype(), cache.shape()) else {
@@ -94,7 +97,8 @@ impl Executor {
     ) -> Result<()> {
         let (isa, layout, pages) = (self.isa, page_layout(cache, role), cache.shape()[0]);
         let (x, slots, mut cache) = (input::<f32>(x)?, input::<u32>(slots)?, output::<u8>(cache)?);
-        let (cache, PageLayout { heads, width, .. }) = (Disjoint::new(&mut cache), layout);
+        let (start, PageLayout { heads, width, .. }) = (cache.as_ptr().addr(), layout);
+        let cache = Disjoint::new(&mut cache);
         // A key touches a cache line per channel.
         let cost = slots.len() * width * if role == CacheRole::Keys { 64 } else { 4 };
         self.pool.for_each_row(&mut self.scratch, heads, cost, |head, scratch| {
@@ -102,9 +106,17 @@ impl Executor {
             with_simd!(isa, |simd| {
                 for (token, &slot) in slots.iter().enumerate() {
                     let (page, place) = (slot as usize / PAGE_TOKENS, slot as usize % PAGE_TOKENS);
+                    // A head's rows lie too far apart for the processor to foresee.
+                    if let Some(later) = x.get(((token + LEAD) * heads + head) * width..).and_then(|x| x.get(..width)) {
+                        later.chunks(LINE / 4).for_each(|line| prefetch(line.as_ptr().cast(), Level::First));
+                    }
                     if page < pages {
-                        steps.apply(simd, token, width, row(&x, token * heads + head, width), &mut scratch.floats);
                         let offset = layout.offset(page, head);
+                        // Stores miss the cache a few at a time, prefetches all at once.
+                        if token == 0 || slots[token - 1].wrapping_add(1) != slot {
+                            layout.prefetch(std::ptr::without_provenance(start + offset), place);
+                        }
+                        steps.apply(simd, token, width, row(&x, token * heads + head, width), &mut scratch.floats);
                         // SAFETY: each head has one task, and slabs of its own.
                         let slab = unsafe { cache.part(offset..offset + layout.slab_bytes()) };
                         layout.store(simd, slab, place, &scratch.floats);

@@ -1,11 +1,11 @@
 //! Ops that choose: top-k, routing and sampling.
 #![allow(unsafe_code)]
 
-use moe_core::{Draw, Result, op::*};
+use moe_core::{Draw, NONE, Result, op::*};
 
 use super::Executor;
 use crate::{
-    kernel::rows::exponentiate,
+    kernel::rows::{exponentiate, likeliest},
     memory::{input, optional_input, output, row},
     pool::Disjoint,
     simd::{Isa, MAX_LANES, with_simd},
@@ -118,11 +118,15 @@ impl Executor {
     }
 
     pub(super) fn sample(&mut self, Sample { logits, draws, ids }: &Sample) -> Result<()> {
-        let (rows, cols) = (logits.rows(), logits.cols());
+        let (isa, rows, cols) = (self.isa, logits.rows(), logits.cols());
         let (logits, draws, mut ids) = (input::<f32>(logits)?, input::<Draw>(draws)?, output::<u32>(ids)?);
         let ids = Disjoint::new(&mut ids);
         self.pool.for_each_row(&mut self.scratch, rows, cols, |index, scratch| {
-            let id = draws[index].pick(row(&logits, index, cols), &mut scratch.floats);
+            let (draw, logits) = (draws[index], row(&logits, index, cols));
+            let id = match draw.temperature {
+                ..=0.0 => with_simd!(isa, |simd| likeliest(simd, logits)).map_or(NONE, |id| id as u32),
+                _ => draw.pick(logits, &mut scratch.floats),
+            };
             // SAFETY: each row is visited once.
             unsafe { ids.row(index, 1) }.fill(id);
         });

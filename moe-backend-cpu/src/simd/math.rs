@@ -13,19 +13,32 @@ const EXP_OVERFLOW: f32 = 88.5;
 /// The relative error is at most `2 + |x|` times f32's epsilon, about what rounding `x` itself costs.
 #[inline(always)]
 pub fn exp<S: Simd>(simd: S, x: S::F) -> S::F {
+    exp_each(simd, [x])[0]
+}
+
+/// [`exp`] of several vectors, step by step: each is a long chain, and a core looks only so far ahead.
+#[inline(always)]
+pub fn exp_each<S: Simd, const N: usize>(simd: S, x: [S::F; N]) -> [S::F; N] {
     // A minimax fit of 2^f on [-0.5, 0.5], highest power first.
     #[allow(clippy::approx_constant, reason = "a fitted coefficient, which is only near ln 2")]
     const SERIES: [f32; 6] = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, 6.931_47e-1, 1.0];
-    let (x, log2_e) = (simd.max(simd.splat(-88.0), x), simd.splat(std::f32::consts::LOG2_E));
     // With the exponent's bias added, the integer part shifts straight into place.
-    let bias = simd.splat(ROUNDER + 127.0);
-    let biased = simd.mul_add(x, log2_e, bias);
-    let fraction = simd.mul_add(x, log2_e, simd.sub(bias, biased));
-    let mut power = simd.splat(SERIES[0]);
-    for &coefficient in &SERIES[1..] {
-        power = simd.mul_add(power, fraction, simd.splat(coefficient));
+    let (bias, log2_e) = (simd.splat(ROUNDER + 127.0), simd.splat(std::f32::consts::LOG2_E));
+    let (mut biased, mut fractions, mut powers) = (x, x, [simd.splat(SERIES[0]); N]);
+    for n in 0..N {
+        let x = simd.max(simd.splat(-88.0), x[n]);
+        biased[n] = simd.mul_add(x, log2_e, bias);
+        fractions[n] = simd.mul_add(x, log2_e, simd.sub(bias, biased[n]));
     }
-    simd.mul(power, simd.reinterpret(simd.shift_left(simd.to_bits(biased), 23)))
+    for &coefficient in &SERIES[1..] {
+        for n in 0..N {
+            powers[n] = simd.mul_add(powers[n], fractions[n], simd.splat(coefficient));
+        }
+    }
+    for n in 0..N {
+        powers[n] = simd.mul(powers[n], simd.reinterpret(simd.shift_left(simd.to_bits(biased[n]), 23)));
+    }
+    powers
 }
 
 /// `x * sigmoid(argument)`.

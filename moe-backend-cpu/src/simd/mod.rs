@@ -70,6 +70,7 @@ pub trait Simd: Copy + Send + Sync {
     fn sum4(self, vectors: [Self::F; 4]) -> [f32; 4];
 
     fn splat_int(self, value: i32) -> Self::I;
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;

@@ -50,6 +50,7 @@ impl Simd for Neon {
         }
 
         fn splat_int(value: i32) -> Self::I { vdupq_n_s32(value) }
+        fn add_int(a: Self::I, b: Self::I) -> Self::I { vaddq_s32(a, b) }
         fn and(a: Self::I, b: Self::I) -> Self::I { vandq_s32(a, b) }
         fn or(a: Self::I, b: Self::I) -> Self::I { vorrq_s32(a, b) }
         fn xor(a: Self::I, b: Self::I) -> Self::I { veorq_s32(a, b) }

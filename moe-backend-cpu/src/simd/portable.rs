@@ -45,6 +45,7 @@ impl Simd for Portable {
         mul_add(a, b, c): Self::F = a * b + c;
         max(a, b): Self::F = if a > b { a } else { b };
         min(a, b): Self::F = if a < b { a } else { b };
+        add_int(a, b): Self::I = a.wrapping_add(b);
         and(a, b): Self::I = a & b;
         or(a, b): Self::I = a | b;
         xor(a, b): Self::I = a ^ b;

@@ -1,0 +1,109 @@
+//! The weights that a plan will read, so that threads can fetch them while they would otherwise wait.
+//!
+//! Decoding is bound by what each core can read, and a core reads nothing at the end of a job or while another does a
+//! small op alone. Only routed experts are unknown beforehand. Addresses here are hints, and are never dereferenced.
+
+use std::{hint, ops::Range, sync::Arc};
+
+use moe_core::{CheckedOp, Op, Result};
+
+use crate::{
+    memory::LINE,
+    ops::LockedLinear,
+    simd::{Level, prefetch},
+};
+
+/// What a core reads from memory in about the time of one spin. Prefetches that come faster are dropped.
+const BYTES_PER_SPIN: usize = 16 * LINE;
+/// How much of its share of a product a thread may fetch early. More would leave its cache again.
+const EARLY_BYTES: usize = 512 << 10;
+/// How many ops ahead it looks: about a layer.
+const HORIZON: usize = 9;
+
+/// Addresses, and the op of the plan that reads them.
+struct Stretch {
+    op: usize,
+    addresses: Range<usize>,
+}
+
+/// For each thread, the start of its share of every plain product.
+pub struct Forecast(Vec<Vec<Stretch>>);
+
+impl Forecast {
+    pub fn new(ops: &[CheckedOp], threads: usize) -> Result<Self> {
+        let mut forecast = Self((0..threads).map(|_| Vec::new()).collect());
+        for (index, op) in ops.iter().enumerate() {
+            if let Op::Project(project) = &**op {
+                let maps = project.parts.iter().map(|(map, _)| LockedLinear::of(map));
+                forecast.share_out(index, &maps.collect::<Result<Vec<_>>>()?);
+            }
+        }
+        Ok(forecast)
+    }
+
+    /// Cuts the blocks of `maps` as the pool cuts tasks. A single block is no job.
+    fn share_out(&mut self, op: usize, maps: &[LockedLinear]) {
+        let blocks = || maps.iter().flat_map(|map| (0..map.blocks()).map(move |block| (map, block)));
+        let (count, threads) = (blocks().count(), self.0.len());
+        for (thread, share) in self.0.iter_mut().enumerate().filter(|_| count > 1) {
+            let mut total = 0;
+            for (map, block) in blocks().take(count * (thread + 1) / threads).skip(count * thread / threads) {
+                for bytes in map.piece(0, block).bytes().into_iter().rev() {
+                    let (start, len) = (bytes.as_ptr().addr(), bytes.len().min(EARLY_BYTES - total));
+                    share.extend((len > 0).then_some(Stretch { op, addresses: start..start + len }));
+                    total += len;
+                }
+                if total == EARLY_BYTES {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+/// The plan that is running, and its op.
+#[derive(Clone)]
+pub struct Place {
+    pub forecast: Arc<Forecast>,
+    pub op: usize,
+}
+
+/// How far one thread has fetched.
+#[derive(Default)]
+pub struct Scout {
+    place: Option<Place>,
+    /// The stretch of its share that it is at, and how many bytes of that are done.
+    stretch: usize,
+    done: usize,
+}
+
+impl Scout {
+    /// Notes that `thread` has joined a job of the op at `place`.
+    pub fn arrive(&mut self, thread: usize, place: Option<&Place>) {
+        let Some(Place { forecast, op }) = place else { return *self = Self::default() };
+        match &mut self.place {
+            Some(known) if Arc::ptr_eq(&known.forecast, forecast) && known.op <= *op => known.op = *op,
+            _ => *self = Self { place: place.cloned(), ..Self::default() },
+        }
+        while forecast.0[thread].get(self.stretch).is_some_and(|stretch| stretch.op <= *op) {
+            (self.stretch, self.done) = (self.stretch + 1, 0);
+        }
+    }
+
+    /// Fetches for as long as one spin takes, unless there is nothing to fetch.
+    pub fn step(&mut self, thread: usize) -> bool {
+        let Some(Place { forecast, op }) = &self.place else { return false };
+        let next = forecast.0[thread].get(self.stretch);
+        let Some(Stretch { addresses, .. }) = next.filter(|stretch| stretch.op <= op + HORIZON) else { return false };
+        let start = addresses.start + self.done;
+        for address in (start..addresses.end.min(start + BYTES_PER_SPIN)).step_by(LINE) {
+            prefetch(std::ptr::without_provenance(address), Level::Second);
+        }
+        hint::spin_loop();
+        self.done += BYTES_PER_SPIN;
+        if self.done >= addresses.len() {
+            (self.stretch, self.done) = (self.stretch + 1, 0);
+        }
+        true
+    }
+}
