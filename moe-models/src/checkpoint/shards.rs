@@ -86,7 +86,13 @@ impl Shards {
     }
 
     pub fn sync(&self) -> Result<()> {
-        self.files.iter().try_for_each(|(path, file)| file.sync_all().at(path))
+        for (path, file) in &self.files {
+            file.sync_all().at(path)?;
+            // What is written in pieces is cached in small pages. Read again it gets huge ones, and decodes a tenth faster.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+        }
+        Ok(())
     }
 }
 
