@@ -14,10 +14,17 @@ use moe_core::{
 use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::index::sample};
 
 /// Name, width, inner width, experts, experts per token.
-const SHAPES: [(&str, usize, usize, usize, usize); 3] =
-    [("granite", 1024, 512, 32, 8), ("qwen3-30b-a3b", 2048, 768, 128, 8), ("mixtral", 4096, 14336, 8, 2)];
-const FORMATS: [Format; 8] = [
+const SHAPES: [(&str, usize, usize, usize, usize); 4] = [
+    ("granite", 1024, 512, 32, 8),
+    ("qwen3-30b-a3b", 2048, 768, 128, 8),
+    ("gpt-oss-20b", 2880, 2880, 32, 4),
+    ("mixtral", 4096, 14336, 8, 2),
+];
+const FORMATS: [Format; 11] = [
     Format::Bf16,
+    Format::Fp8 { block_rows: 128, block_cols: 128 },
+    Format::Mxfp4,
+    Format::Int4 { group: 32 },
     Format::Tiled(Bits::Eight),
     Format::Tiled(Bits::Six),
     Format::Tiled(Bits::Four),
@@ -39,7 +46,7 @@ fn main() -> Result<()> {
     for ((model, width, inner, count, k), format) in SHAPES.into_iter().flat_map(|shape| FORMATS.map(|f| (shape, f))) {
         let rows = [1, 8, 32, 512].map(|tokens| (tokens, format!("{model} {format} x{tokens}")));
         let rows: Vec<_> = rows.into_iter().filter(|(_, name)| words.iter().all(|word| name.contains(word))).collect();
-        if rows.is_empty() {
+        if rows.is_empty() || format.byte_lens(inner, width).is_none() {
             continue;
         }
         let expert_bytes = format.byte_lens(3 * inner, width).map_or(0, |(codes, scales)| codes + scales);
@@ -53,6 +60,7 @@ fn main() -> Result<()> {
         let peak = match format {
             Format::Tiled(Bits::Four) | Format::Gguf(Kind::Q4_K | Kind::Q4_0) => limits.int4_macs,
             Format::Tiled(_) | Format::Gguf(_) => limits.int8_macs,
+            Format::Fp8 { .. } | Format::Int4 { .. } => limits.f32_macs,
             _ => limits.bf16_macs.unwrap_or(limits.f32_macs),
         };
         for (tokens, name) in rows {
@@ -89,6 +97,13 @@ fn random_weights(cx: &Cx, format: Format, [count, rows, cols]: [usize; 3], rng:
     // These bits make any pair of bytes a small normal number, as f16 or as bf16.
     bytemuck::cast_slice_mut(&mut memory)
         .fill_with(|| rng.random::<u64>() & 0x807f_807f_807f_807f | 0x3000_3000_3000_3000);
+    for matrix in memory.chunks_exact_mut(codes + scales) {
+        match format {
+            Format::Fp8 { .. } => matrix.iter_mut().for_each(|byte| *byte &= !0x40),
+            Format::Mxfp4 => matrix[codes..].iter_mut().for_each(|scale| *scale = 118 + *scale % 4),
+            _ => break,
+        }
+    }
     let mut bytes = bytes::Bytes::from_owner(memory);
     let matrices =
         (0..count).map(|_| HostMatrix::new(format, [rows, cols], bytes.split_to(codes), bytes.split_to(scales)));

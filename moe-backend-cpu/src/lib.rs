@@ -69,6 +69,10 @@ impl Backend for Cpu {
         Ok(Arc::new(memory::Buffer::new(Aligned::new(bytes)?)))
     }
 
+    fn holds_int4(&self) -> bool {
+        true
+    }
+
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         Ok(match matrices.first().map(HostMatrix::format) {
             Some(Format::Gguf(kind)) => {

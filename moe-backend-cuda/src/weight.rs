@@ -28,6 +28,7 @@ pub enum Layout {
 impl Layout {
     fn new(format: Format, cols: usize) -> Self {
         match format {
+            Format::Int4 { .. } => unreachable!("this backend gets it as FP8"),
             Format::F32 => Self::F32,
             Format::F16 => Self::F16,
             Format::Bf16 => Self::Bf16,

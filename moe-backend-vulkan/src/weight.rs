@@ -41,6 +41,7 @@ pub(crate) enum Layout {
 impl Layout {
     fn of(format: Format) -> Self {
         match format {
+            Format::Int4 { .. } => unreachable!("this backend gets it as FP8"),
             Format::F32 => Self::F32,
             Format::F16 => Self::F16,
             Format::Bf16 => Self::Bf16,
@@ -153,6 +154,7 @@ fn peak(matrix: &HostMatrix) -> f32 {
             let most = parts.map(|part| part.as_chunks().0.iter().map(key).fold(0x80, i16::max)).max();
             f32::from_bits(most.map_or(0, |key| (key - 0x80) as u32) << 16)
         }
+        Format::Int4 { .. } => unreachable!("this backend gets it as FP8"),
         Format::Fp8 { .. } => 448.0 * largest(matrix.scales(), f32::from_le_bytes),
         Format::Mxfp4 => 6.0 * largest(matrix.scales(), |[code]| e8m0_to_f32(code)),
         Format::Tiled(bits) => bits.zero() as f32 * largest(matrix.scales(), |code| f16::from_le_bytes(code).to_f32()),

@@ -39,6 +39,10 @@ impl Backend for Poisoned {
         self.0.alloc(bytes)
     }
 
+    fn holds_int4(&self) -> bool {
+        self.0.holds_int4()
+    }
+
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         self.0.load(matrices)
     }

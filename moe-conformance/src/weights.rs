@@ -35,6 +35,7 @@ impl Storage {
     pub const Q8: Self = Self::Loaded(Format::Tiled(Bits::Eight));
     pub const FP8: Self = Self::Loaded(Format::Fp8 { block_rows: 128, block_cols: 128 });
     pub const MXFP4: Self = Self::Loaded(Format::Mxfp4);
+    pub const INT4: Self = Self::Loaded(Format::Int4 { group: 32 });
     pub const ALL: [Self; 9] =
         [Self::Plain, Self::F32, Self::F16, Self::BF16, Self::Q4, Self::Q6, Self::Q8, Self::FP8, Self::MXFP4];
 
@@ -53,6 +54,7 @@ impl Storage {
     pub fn fit(self, inputs: usize) -> usize {
         match self.format() {
             Format::Mxfp4 => inputs.next_multiple_of(MXFP4_GROUP),
+            Format::Int4 { group } => inputs.next_multiple_of(group),
             Format::Gguf(kind) => inputs.next_multiple_of(kind.layout().block),
             _ => inputs,
         }
@@ -73,6 +75,11 @@ impl Storage {
                 let (codes, exponent) = ((0..code_bytes).map(|_| rng.random::<u8>()).collect(), (spread / 3.0).log2());
                 let scales = (0..scale_bytes).map(|_| (126.0 + exponent) as u8 + rng.random_range(0..3_u8)).collect();
                 HostMatrix::new(format, [rows, cols], codes, scales)
+            }
+            Format::Int4 { .. } => {
+                let codes = (0..code_bytes).map(|_| rng.random::<u8>()).collect();
+                let scale = |_| bf16::from_f32(spread / 4.6 * rng.random_range(0.5..1.5_f32)).to_le_bytes();
+                HostMatrix::new(format, [rows, cols], codes, (0..scale_bytes / 2).flat_map(scale).collect())
             }
             Format::Gguf(kind) => {
                 let blocks = (0..code_bytes / kind.layout().bytes).flat_map(|_| random_block(kind, spread, rng));
@@ -106,7 +113,7 @@ pub fn encode(values: ArrayView2<f32>, format: Format) -> Result<HostMatrix> {
         Format::F16 => halves(|value| f16::from_f32(value).to_le_bytes()),
         Format::Bf16 => halves(|value| bf16::from_f32(value).to_le_bytes()),
         Format::Tiled(bits) => tiled::round_to_nearest(&HostMatrix::from_f32(values)?, bits),
-        Format::Fp8 { .. } | Format::Mxfp4 | Format::Gguf(_) => {
+        Format::Fp8 { .. } | Format::Mxfp4 | Format::Int4 { .. } | Format::Gguf(_) => {
             unreachable!("cases write the codes of {format} themselves")
         }
     }

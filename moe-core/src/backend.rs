@@ -23,6 +23,11 @@ pub trait Backend: Send + Sync {
     /// Takes one or more matrices of one shape and format as a single weight. It may keep their bytes or repack them.
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer>;
 
+    /// Whether [`load`](Self::load) takes [`Format::Int4`](crate::Format::Int4). If not, it gets the same values as FP8.
+    fn holds_int4(&self) -> bool {
+        false
+    }
+
     /// Overwrites the start of `dst`, after all queued ops and before all later ones.
     fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()>;
 

@@ -15,6 +15,7 @@ pub fn block(format: Format) -> [usize; 2] {
         Format::Tiled(_) => [tiled::ROWS, tiled::GROUP],
         Format::Fp8 { block_rows, block_cols } => [block_rows, block_cols],
         Format::Mxfp4 => [1, MXFP4_GROUP],
+        Format::Int4 { group } => [1, group],
         Format::Gguf(kind) => [1, kind.layout().block],
     }
 }

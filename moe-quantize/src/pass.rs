@@ -113,6 +113,10 @@ impl Backend for Watcher {
         self.device.alloc(bytes)
     }
 
+    fn holds_int4(&self) -> bool {
+        true
+    }
+
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         let param = self.params.lock().unwrap_or_else(PoisonError::into_inner).remove(&address(matrices));
         let param = param.ok_or_else(|| Error::operands("quantize", "a weight is no parameter of the model"))?;

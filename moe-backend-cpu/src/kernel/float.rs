@@ -1,122 +1,91 @@
 //! The floating-point tile. It reads row-major weights where they are mapped, as dot products along the inputs.
 
-use std::{cell::RefCell, marker::PhantomData};
+use std::cell::RefCell;
 
 use moe_core::{Format, format::MXFP4_GROUP};
 
 use super::{
     BLOCK, Block,
-    inputs::{Encoding, Inputs},
+    inputs::Inputs,
+    layouts::{Layout, STEP},
     product::{Ahead, Piece, Tile, product},
     rows::add_scaled,
-    small_float::{widen_fp8, widen_mxfp4},
 };
 use crate::{
-    memory::{LINE, row},
-    simd::{Isa, Level, MAX_LANES, Simd, with_simd},
+    memory::{LINE, Line},
+    simd::{Isa, Level, Simd},
     weights::{Matrix, Shape},
 };
 
-/// Whether rows of this width are whole steps of the tile.
-pub fn reads_in_place(cols: usize) -> bool {
-    cols.is_multiple_of(2 * MAX_LANES)
+/// Rows that share a scale, and the logarithm of the steps that do. `None` unless the tile can read such a matrix.
+#[inline(always)]
+fn sharing(format: Format, cols: usize) -> Option<(usize, u32)> {
+    let [rows, inputs] = match format {
+        Format::F32 | Format::F16 | Format::Bf16 => [1, cols],
+        Format::Fp8 { block_rows, block_cols } => [block_rows, block_cols],
+        Format::Mxfp4 => [1, MXFP4_GROUP],
+        Format::Int4 { group } => [1, group],
+        Format::Tiled(_) | Format::Gguf(_) => return None,
+    };
+    let inputs = if inputs >= cols { cols.next_power_of_two() } else { inputs };
+    (cols.is_multiple_of(STEP) && inputs.is_power_of_two() && inputs >= STEP).then(|| (rows, (inputs / STEP).ilog2()))
 }
 
-/// How one line of a row of weights meets its inputs, in `LINE / LANES / PART_BYTES` parts.
-pub trait Layout: Copy {
-    const FORMAT: Format;
-    /// Bytes of weights that one part stands for, per lane.
-    const PART_BYTES: usize;
-
-    /// # Safety
-    /// `line` is valid for [`LINE`] bytes.
-    unsafe fn weights<S: Simd>(simd: S, line: *const u8, part: usize) -> S::F;
-
-    /// # Safety
-    /// The CPU has the instruction, if it is not one that every instruction set has.
-    #[inline(always)]
-    unsafe fn accumulate<S: Simd>(simd: S, sums: S::F, weights: S::F, inputs: S::F) -> S::F {
-        simd.mul_add(weights, inputs, sums)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct F32;
-#[derive(Clone, Copy)]
-pub struct F16;
-#[derive(Clone, Copy)]
-pub struct Bf16;
-/// Left as they are, for [`Simd::dot_bf16`].
-#[derive(Clone, Copy)]
-pub struct Bf16Pairs;
-
-impl Layout for F32 {
-    const FORMAT: Format = Format::F32;
-    const PART_BYTES: usize = 4;
-
-    #[inline(always)]
-    unsafe fn weights<S: Simd>(simd: S, line: *const u8, part: usize) -> S::F {
-        // SAFETY: the part lies in the line.
-        unsafe { simd.load_f32(line.add(part * 4 * S::LANES)) }
-    }
-}
-
-impl Layout for F16 {
-    const FORMAT: Format = Format::F16;
-    const PART_BYTES: usize = 2;
-
-    #[inline(always)]
-    unsafe fn weights<S: Simd>(simd: S, line: *const u8, part: usize) -> S::F {
-        // SAFETY: the part lies in the line.
-        unsafe { simd.load_f16(line.add(part * 2 * S::LANES)) }
-    }
-}
-
-impl Layout for Bf16 {
-    const FORMAT: Format = Format::Bf16;
-    const PART_BYTES: usize = 2;
-
-    #[inline(always)]
-    unsafe fn weights<S: Simd>(simd: S, line: *const u8, part: usize) -> S::F {
-        // SAFETY: the part lies in the line.
-        unsafe { simd.load_bf16(line.add(part * 2 * S::LANES)) }
-    }
-}
-
-impl Layout for Bf16Pairs {
-    const FORMAT: Format = Format::Bf16;
-    const PART_BYTES: usize = 4;
-
-    #[inline(always)]
-    unsafe fn weights<S: Simd>(simd: S, line: *const u8, part: usize) -> S::F {
-        // SAFETY: the caller's promise.
-        unsafe { F32::weights(simd, line, part) }
-    }
-
-    #[inline(always)]
-    unsafe fn accumulate<S: Simd>(simd: S, sums: S::F, weights: S::F, inputs: S::F) -> S::F {
-        // SAFETY: the caller's promise.
-        unsafe { simd.dot_bf16(sums, simd.to_bits(weights), simd.to_bits(inputs)) }
-    }
+#[inline(always)]
+pub fn reads_in_place(format: Format, cols: usize) -> bool {
+    sharing(format, cols).is_some()
 }
 
 /// Two or four rows.
 #[derive(Clone, Copy)]
 pub struct FloatTile<'a, L, const ROWS: usize> {
-    codes: &'a [u8],
-    rows: usize,
-    row_bytes: usize,
-    /// The lines of each row that it multiplies. After the first span, it adds to its outputs.
+    layout: L,
+    matrix: Matrix<'a>,
+    /// See [`sharing`].
+    sharing: (usize, u32),
+    /// The steps of each row that it multiplies. After the first span, it adds to its outputs.
     span: (usize, usize),
-    layout: PhantomData<L>,
 }
 
 impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
+    const STEP_BYTES: usize = STEP * L::BITS / 8;
+    /// Of inputs.
+    const INPUT_BYTES: usize = if L::IS_PAIRED { 2 } else { 4 };
+
     #[inline(always)]
-    pub fn new(matrix: Matrix<'a>) -> Self {
-        assert!(matrix.format == L::FORMAT && reads_in_place(matrix.cols), "the tile fits the matrix");
-        let row_bytes = matrix.row_bytes[0];
-        Self { codes: matrix.codes, rows: matrix.rows, row_bytes, span: (0, row_bytes / LINE), layout: PhantomData }
+    pub fn new(layout: L, matrix: Matrix<'a>) -> Self {
+        let (sharing, steps) = (sharing(matrix.format, matrix.cols).expect("a float format"), matrix.cols / STEP);
+        let tile = Self { layout, matrix, sharing, span: (0, steps) };
+        let scale_bytes = if L::SCALE_BYTES > 0 { matrix.rows.div_ceil(sharing.0) * tile.scale_stride() } else { 0 };
+        let bytes = [matrix.rows * steps * Self::STEP_BYTES, scale_bytes];
+        assert!(bytes == [matrix.codes.len(), matrix.scales.len()], "the layout fits the matrix");
+        tile
+    }
+
+    #[inline(always)]
+    fn scale_stride(&self) -> usize {
+        (((self.matrix.cols / STEP - 1) >> self.sharing.1) + 1) * L::SCALE_BYTES
+    }
+
+    /// Where the codes and the scales of a row start. Rows past the end are the last one.
+    #[inline(always)]
+    fn row(&self, row: usize) -> [*const u8; 2] {
+        let (Matrix { codes, scales, .. }, row) = (self.matrix, row.min(self.matrix.rows - 1));
+        let scale_row = if L::SCALE_BYTES > 0 && self.sharing.0 > 1 { row / self.sharing.0 } else { row };
+        let offsets = [row * (self.matrix.cols / STEP) * Self::STEP_BYTES, scale_row * self.scale_stride()];
+        [codes.as_ptr().wrapping_add(offsets[0]), scales.as_ptr().wrapping_add(offsets[1])]
+    }
+
+    /// # Safety
+    /// The row is from [`Self::row`], the step lies in it and the part in the step. See also [`Layout::weights`].
+    #[inline(always)]
+    unsafe fn weights<S: Simd>(&self, simd: S, [codes, scales]: [*const u8; 2], step: usize, part: usize) -> S::F {
+        // SAFETY: the caller's promise, and `new` has checked the sizes.
+        unsafe {
+            let scale = scales.add((step >> self.sharing.1) * L::SCALE_BYTES);
+            let within = part * (S::LANES << usize::from(L::IS_PAIRED)) * L::BITS / 8;
+            self.layout.weights(simd, codes.add(step * Self::STEP_BYTES + within), scale)
+        }
     }
 }
 
@@ -129,38 +98,43 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
     #[inline(always)]
     fn spans(&self) -> usize {
         // So many bytes of each of six tokens stay in any first-level cache while rows stream past.
-        const INPUT_BYTES: usize = 4 << 10;
-        (self.row_bytes / L::PART_BYTES * 4).div_ceil(INPUT_BYTES)
+        const SPAN_BYTES: usize = 4 << 10;
+        (self.matrix.cols * Self::INPUT_BYTES).div_ceil(SPAN_BYTES)
     }
 
     #[inline(always)]
     fn span(self, index: usize, spans: usize) -> Self {
-        let lines = self.row_bytes / LINE;
-        Self { span: (lines * index / spans, lines.min(lines * (index + 1) / spans)), ..self }
+        let steps = self.matrix.cols / STEP;
+        Self { span: (steps * index / spans, steps.min(steps * (index + 1) / spans)), ..self }
     }
 
     #[inline(always)]
     unsafe fn multiply<const T: usize>(self, simd: S, row: usize, x: [*const u8; T], y: &mut [Block; T], ahead: Ahead) {
-        let (mut rows, mut ahead) = ([self.codes.as_ptr(); ROWS], ahead);
-        for r in 0..ROWS {
-            rows[r] = rows[r].wrapping_add((row + r).min(self.rows - 1) * self.row_bytes);
+        let (mut rows, mut ahead) = ([self.row(row); ROWS], ahead);
+        for r in 1..ROWS {
+            rows[r] = self.row(row + r);
         }
-        let parts = LINE / S::LANES / L::PART_BYTES;
+        let (parts, consumed) = (STEP * Self::INPUT_BYTES / 4 / S::LANES, ROWS * Self::STEP_BYTES);
         let mut sums = [[simd.splat(0.0); ROWS]; T];
-        // SAFETY: rows are whole lines, each input has one vector for each part of each line, and `product` has
+        // SAFETY: rows are whole steps, each input has one vector for each part of each step, and `product` has
         // checked for the bfloat16 instruction.
         unsafe {
-            for line in self.span.0..self.span.1 {
-                ahead.advance(ROWS, Level::for_tokens(T));
+            for step in self.span.0..self.span.1 {
+                if step.is_multiple_of(LINE.div_ceil(consumed)) {
+                    ahead.advance(consumed.div_ceil(LINE), Level::for_tokens(T));
+                }
                 for part in 0..parts {
                     let mut weights = [simd.splat(0.0); ROWS];
                     for r in 0..ROWS {
-                        weights[r] = L::weights(simd, rows[r].add(line * LINE), part);
+                        weights[r] = self.weights(simd, rows[r], step, part);
                     }
                     for t in 0..T {
-                        let inputs = simd.load_f32(x[t].add((line * parts + part) * 4 * S::LANES));
+                        let inputs = simd.load_f32(x[t].add((step * parts + part) * 4 * S::LANES));
                         for r in 0..ROWS {
-                            sums[t][r] = L::accumulate(simd, sums[t][r], weights[r], inputs);
+                            sums[t][r] = match L::IS_PAIRED {
+                                true => simd.dot_bf16(sums[t][r], simd.to_bits(weights[r]), simd.to_bits(inputs)),
+                                false => simd.mul_add(weights[r], inputs, sums[t][r]),
+                            };
                         }
                     }
                 }
@@ -178,33 +152,53 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
     }
 }
 
-/// The product for formats and widths that no tile reads in place: decodes the piece, then multiplies it as floats.
-pub fn decoded_product(isa: Isa, piece: Piece, inputs: Inputs, tokens: &[u32], y: &mut [Block]) {
-    thread_local!(static DECODED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
-    debug_assert_eq!(inputs.encoding, Encoding::F32);
-    let (matrix, cols) = (piece.matrix, piece.matrix.cols);
-    let (format, padded, stride) = match matrix.format {
-        Format::Mxfp4 => (Format::Bf16, cols, cols / 2),
-        _ => (Format::F32, cols.next_multiple_of(BLOCK), cols.next_multiple_of(BLOCK)),
-    };
-    DECODED.with_borrow_mut(|decoded| {
-        decoded.resize(piece.rows().len() * stride, 0.0);
-        for (index, values) in piece.rows().zip(decoded.chunks_exact_mut(stride)) {
-            with_simd!(isa, |simd| match matrix.format {
-                Format::Mxfp4 => {
-                    let scales = row(matrix.scales, index, cols / MXFP4_GROUP);
-                    widen_mxfp4(simd, row(matrix.codes, index, cols / 2), scales, values);
-                }
-                Format::Fp8 { block_rows, block_cols } => {
-                    let scales = row(matrix.scales.as_chunks().0, index / block_rows, cols.div_ceil(block_cols));
-                    widen_fp8(simd, row(matrix.codes, index, cols), scales, block_cols, values);
-                }
-                _ => matrix.decode_row(index, &mut values[..cols]),
-            });
-            values[cols.min(stride)..].fill(0.0);
+/// Widens a piece once for many tokens, rather than in every tile. The sums are the same, term by term.
+///
+/// # Safety
+/// A paired layout needs [`Simd::has_bf16_dot`].
+#[inline(always)]
+pub unsafe fn widen<S: Simd, L: Layout>(simd: S, layout: L, piece: Piece, out: &mut [f32]) {
+    let (tile, parts) = (FloatTile::<L, 1>::new(layout, piece.matrix), (STEP / S::LANES) >> usize::from(L::IS_PAIRED));
+    for (row, out) in piece.rows().zip(out.chunks_exact_mut(tile.span.1 * parts * S::LANES)) {
+        let row = tile.row(row);
+        for (step, out) in out.chunks_exact_mut(parts * S::LANES).enumerate() {
+            for part in 0..parts {
+                // SAFETY: `out` has as many steps as the row; the rest is the caller's promise.
+                simd.store(&mut out[part * S::LANES..], unsafe { tile.weights(simd, row, step, part) });
+            }
         }
-        let shape = Shape::new(format, piece.rows().len(), padded);
-        let piece = Piece { matrix: Matrix::from_floats(&shape, decoded), block: 0 };
-        product(isa, piece, None, Inputs { cols: padded, ..inputs }, tokens, y);
+    }
+}
+
+/// The product with a copy of the piece in `format`, which `fill` writes in rows of `cols` weights.
+pub fn copied_product(
+    isa: Isa,
+    piece: Piece,
+    (format, cols): (Format, usize),
+    fill: &dyn Fn(&mut [f32]),
+    (inputs, tokens): (Inputs, &[u32]),
+    y: &mut [Block],
+) {
+    thread_local!(static COPY: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+    let shape = Shape::new(format, piece.rows().len(), cols);
+    COPY.with_borrow_mut(|copy| {
+        let lines = shape.rows * shape.row_bytes[0] / LINE;
+        copy.resize(lines.max(copy.len()), bytemuck::Zeroable::zeroed());
+        let values = bytemuck::cast_slice_mut(&mut copy[..lines]);
+        fill(values);
+        let piece = Piece { matrix: Matrix::from_floats(&shape, values), block: 0 };
+        product(isa, piece, None, Inputs { cols, ..inputs }, tokens, y);
     });
+}
+
+/// The product for widths and blocks that no tile reads in place.
+pub fn decoded_product(isa: Isa, piece: Piece, inputs: Inputs, tokens: &[u32], y: &mut [Block]) {
+    let (cols, padded) = (piece.matrix.cols, piece.matrix.cols.next_multiple_of(BLOCK));
+    let decode = |out: &mut [f32]| {
+        for (row, out) in piece.rows().zip(out.chunks_exact_mut(padded)) {
+            piece.matrix.decode_row(row, &mut out[..cols]);
+            out[cols..].fill(0.0);
+        }
+    };
+    copied_product(isa, piece, (Format::F32, padded), &decode, (inputs, tokens), y);
 }

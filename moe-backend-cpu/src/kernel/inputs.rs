@@ -40,7 +40,7 @@ impl Encoding {
         match format {
             Format::Tiled(bits) => Self::Int8(bits),
             Format::Gguf(kind) => Self::Grouped(kind),
-            Format::Bf16 if float::reads_in_place(cols) => {
+            Format::Bf16 | Format::Mxfp4 if float::reads_in_place(format, cols) => {
                 let rounds = precision == Precision::Fast && with_simd!(isa, |simd| simd.has_bf16_dot());
                 if rounds { Self::Bf16 } else { Self::F32 }
             }

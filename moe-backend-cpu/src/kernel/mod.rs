@@ -12,9 +12,9 @@ pub mod gguf;
 pub mod gradients;
 pub mod inputs;
 mod latent;
+mod layouts;
 pub mod product;
 pub mod rows;
-mod small_float;
 mod tiled;
 
 /// Values that are encoded, or produced, together. It is the group of the tiled formats, so that one product's

@@ -15,6 +15,7 @@ use super::{
     float::{self, FloatTile},
     gguf::{self, GroupTile},
     inputs::{Encoding, Inputs},
+    layouts::{self, Layout},
     tiled::IntegerTile,
 };
 use crate::{
@@ -69,7 +70,7 @@ pub fn product(isa: Isa, piece: Piece, next: Option<Piece>, inputs: Inputs, toke
     let stride = inputs.encoding.stride(matrix.cols);
     assert!(inputs.cols == matrix.cols && tokens.len() == y.len(), "inputs and outputs fit the matrix");
     assert!(tokens.iter().all(|&token| (token as usize + 1) * stride <= inputs.bytes.len()), "tokens are inputs");
-    let job = Job { piece, next, inputs: inputs.bytes, stride, tokens };
+    let job = Job { isa, piece, next, inputs, stride, tokens };
     with_simd!(isa, |simd| match (matrix.format, inputs.encoding) {
         (Format::Tiled(weight_bits), Encoding::Int8(bits)) if weight_bits == bits => match bits {
             Bits::Four => job.run_integer::<_, 4>(simd, y),
@@ -83,11 +84,17 @@ pub fn product(isa: Isa, piece: Piece, next: Option<Piece>, inputs: Inputs, toke
             6 => job.run_grouped::<_, 6, false>(simd, kind, y),
             _ => job.run_grouped::<_, 8, false>(simd, kind, y),
         },
-        (Format::Bf16, Encoding::Bf16) if simd.has_bf16_dot() => job.run_float::<_, float::Bf16Pairs>(simd, y),
-        (Format::Bf16, Encoding::F32) if float::reads_in_place(matrix.cols) => job.run_float::<_, float::Bf16>(simd, y),
-        (Format::F16, Encoding::F32) if float::reads_in_place(matrix.cols) => job.run_float::<_, float::F16>(simd, y),
-        (Format::F32, Encoding::F32) if float::reads_in_place(matrix.cols) => job.run_float::<_, float::F32>(simd, y),
-        (_, Encoding::F32) => float::decoded_product(isa, piece, inputs, tokens, y),
+        (format, Encoding::F32) if !float::reads_in_place(format, matrix.cols) => {
+            float::decoded_product(isa, piece, inputs, tokens, y)
+        }
+        (Format::Bf16, Encoding::Bf16) if simd.has_bf16_dot() => job.run_float(simd, layouts::Bf16Pairs, y),
+        (Format::Bf16, Encoding::F32) => job.run_float(simd, layouts::Bf16, y),
+        (Format::F16, Encoding::F32) => job.run_float(simd, layouts::F16, y),
+        (Format::F32, Encoding::F32) => job.run_float(simd, layouts::F32, y),
+        (Format::Mxfp4, Encoding::Bf16) if simd.has_bf16_dot() => job.run_packed(simd, layouts::Mxfp4Pairs::new(), y),
+        (Format::Mxfp4, Encoding::F32) => job.run_packed(simd, layouts::Mxfp4::new(), y),
+        (Format::Fp8 { .. }, Encoding::F32) => job.run_packed(simd, layouts::Fp8, y),
+        (Format::Int4 { .. }, Encoding::F32) => job.run_packed(simd, layouts::Int4, y),
         (format, encoding) => unreachable!("{encoding:?} inputs were not made for {format} weights"),
     });
 }
@@ -160,22 +167,34 @@ impl Ahead {
 }
 
 struct Job<'a> {
+    isa: Isa,
     piece: Piece<'a>,
     next: Option<Piece<'a>>,
-    inputs: &'a [u8],
+    inputs: Inputs<'a>,
     stride: usize,
     tokens: &'a [u32],
 }
 
 impl Job<'_> {
     #[inline(always)]
-    fn run_float<S: Simd, L: float::Layout>(&self, simd: S, y: &mut [Block]) {
+    fn run_float<S: Simd, L: Layout>(&self, simd: S, layout: L, y: &mut [Block]) {
         // Few tokens need four rows to hide the latency of their sums. With 16 registers, many leave room for two.
         if const { S::REGISTERS == 16 } && self.tokens.len() > <FloatTile<L, 4> as Tile<S>>::TOKENS {
-            self.run(simd, FloatTile::<L, 2>::new(self.piece.matrix), y);
+            self.run(simd, FloatTile::<L, 2>::new(layout, self.piece.matrix), y);
         } else {
-            self.run(simd, FloatTile::<L, 4>::new(self.piece.matrix), y);
+            self.run(simd, FloatTile::<L, 4>::new(layout, self.piece.matrix), y);
         }
+    }
+
+    #[inline(always)]
+    fn run_packed<S: Simd, L: Layout>(&self, simd: S, layout: L, y: &mut [Block]) {
+        if self.tokens.len() <= FEW_PASSES * <FloatTile<L, 4> as Tile<S>>::TOKENS {
+            return self.run(simd, FloatTile::<L, 4>::new(layout, self.piece.matrix), y);
+        }
+        let shape = (if L::IS_PAIRED { Format::Bf16 } else { Format::F32 }, self.piece.matrix.cols);
+        // SAFETY: `product` chooses a paired layout only where the CPU has its instructions.
+        let widen = |out: &mut [f32]| enabled!(simd, unsafe { float::widen(simd, layout, self.piece, out) });
+        float::copied_product(self.isa, self.piece, shape, &widen, (self.inputs, self.tokens), y);
     }
 
     #[inline(always)]
@@ -248,7 +267,7 @@ impl Job<'_> {
     #[inline(always)]
     fn sweep<S: Simd, K: Tile<S>, const T: usize>(&self, simd: S, tile: K, sweep: Sweep) {
         let Sweep { rows, first, y, codes, scales, step } = sweep;
-        let mut x = [self.inputs.as_ptr(); T];
+        let mut x = [self.inputs.bytes.as_ptr(); T];
         for (x, &token) in x.iter_mut().zip(&self.tokens[first..first + T]) {
             *x = x.wrapping_add(token as usize * self.stride);
         }

@@ -82,6 +82,15 @@ impl Simd for Avx2 {
         }
         fn widen_nibble_sums(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
 
+        #[pointer] fn look_up_nibbles(table: &[f32; 16], from: *const u8) -> __m256 {
+            let word = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
+            let index = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), index);
+            let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr().add(8)), index);
+            _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(index)))
+        }
+        #[pointer] fn load_e4m3(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm256_castsi256_si128(e4m3_as_f16(_mm_loadu_si64(from)))) }
+
         #[pointer] fn load_int(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
         #[pointer] fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
         #[pointer] fn load_bf16(from: *const u8) -> __m256 {
@@ -97,6 +106,16 @@ impl Simd for Avx2 {
             _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
         }
     }
+}
+
+/// Moves sign, exponent and mantissa to their places. The shift leaves a second sign in the exponent's top bit. Adding
+/// one to the rest carries into it for NaN alone, so the `xor` clears it for all others.
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn e4m3_as_f16(codes: __m128i) -> __m256i {
+    let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes));
+    let carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+    _mm256_xor_si256(shifted, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)))
 }
 
 /// Hides a running sum from the optimiser, which would otherwise regroup integer additions and spill the products.

@@ -2,6 +2,8 @@
 
 use std::arch::x86_64::*;
 
+use half::bf16;
+
 use super::{ByteDot, Simd, intrinsics};
 
 /// Exists only if this CPU has the instructions.
@@ -91,6 +93,18 @@ impl Simd for Avx512 {
         fn look_up(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
 
         fn dot(sums: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, bytes) }
+
+        #[pointer] fn look_up_nibble_pairs(table: &[bf16; 16], from: *const u8) -> __m512i {
+            // The product has the byte in its lower half and the high nibble in its upper one. Five bits index.
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            let twice = _mm512_broadcast_i64x4(_mm256_loadu_si256(table.as_ptr().cast()));
+            _mm512_permutexvar_epi16(_mm512_madd_epi16(bytes, _mm512_set1_epi32(0x1001)), twice)
+        }
+        #[pointer] fn look_up_nibbles(table: &[f32; 16], from: *const u8) -> __m512 {
+            let bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(from));
+            _mm512_permutexvar_ps(_mm512_mul_epu32(bytes, _mm512_set1_epi64(0x1000_0001)), _mm512_loadu_ps(table.as_ptr()))
+        }
+        #[pointer] fn load_e4m3(from: *const u8) -> __m512 { _mm512_cvtph_ps(super::avx2::e4m3_as_f16(_mm_loadu_si128(from.cast()))) }
 
         #[pointer] fn load_int(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         #[pointer] fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }

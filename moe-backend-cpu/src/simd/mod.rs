@@ -16,6 +16,7 @@ mod portable;
 
 use std::fmt;
 
+use half::bf16;
 use moe_core::{Error, Result};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
@@ -25,6 +26,9 @@ pub use {avx2::Avx2, avx512::Avx512};
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
+
+/// The bits of an E4M3 code, read as those of an f16, stand for a value that is so many times too small.
+pub const E4M3_SHORTFALL: f32 = 256.0;
 
 /// How an instruction set multiplies weight codes by signed bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,6 +118,16 @@ pub trait Simd: Copy + Send + Sync {
     unsafe fn dot_bf16(self, _sums: Self::F, _a: Self::I, _b: Self::I) -> Self::F {
         unreachable!("this instruction set has no bfloat16 product")
     }
+
+    /// The entries of `table` that two nibbles for each lane name, low one first. Needs [`Self::has_bf16_dot`].
+    #[inline(always)]
+    unsafe fn look_up_nibble_pairs(self, _table: &[bf16; 16], _from: *const u8) -> Self::I {
+        unreachable!("this instruction set has no bfloat16 product")
+    }
+    /// The entries of `table` that a nibble for each lane names, low one first.
+    unsafe fn look_up_nibbles(self, table: &[f32; 16], from: *const u8) -> Self::F;
+    /// One E4M3 code for each lane, divided by [`E4M3_SHORTFALL`].
+    unsafe fn load_e4m3(self, from: *const u8) -> Self::F;
 
     unsafe fn load_int(self, from: *const u8) -> Self::I;
     unsafe fn load_f16(self, from: *const u8) -> Self::F;

@@ -69,6 +69,19 @@ impl Simd for Neon {
 
         fn dot(sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I { signed_dot(sums, codes, bytes) }
 
+        #[pointer] fn look_up_nibbles(table: &[f32; 16], from: *const u8) -> Self::F {
+            let word = vdupq_n_u32(from.cast::<u16>().read_unaligned().into());
+            let index = vandq_u32(vshlq_u32(word, vld1q_s32([0, -4, -8, -12].as_ptr())), vdupq_n_u32(15));
+            let bytes = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), index, 0x0404_0404);
+            vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(table.as_ptr().cast()), vreinterpretq_u8_u32(bytes)))
+        }
+        #[pointer] fn load_e4m3(from: *const u8) -> Self::F {
+            // As `e4m3_as_f16` does for AVX2.
+            let shifted = vget_low_s16(vshll_n_s8::<7>(vcreate_s8(from.cast::<u32>().read_unaligned().into())));
+            let halves = veor_s16(shifted, vand_s16(vadd_s16(shifted, vdup_n_s16(0x80)), vdup_n_s16(0x4000)));
+            Self(()).load_f16(std::ptr::from_ref(&halves).cast())
+        }
+
         #[pointer] fn load_int(from: *const u8) -> Self::I { vreinterpretq_s32_u8(vld1q_u8(from)) }
         #[pointer] fn load_f16(from: *const u8) -> Self::F {
             let wide;

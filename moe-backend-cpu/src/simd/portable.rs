@@ -4,8 +4,9 @@ use std::array::from_fn;
 
 use bytemuck::cast;
 use half::f16;
+use moe_core::format::e4m3_to_f32;
 
-use super::{ByteDot, Simd};
+use super::{ByteDot, E4M3_SHORTFALL, Simd};
 
 /// Needs nothing of the CPU.
 #[derive(Debug, Clone, Copy)]
@@ -98,6 +99,17 @@ impl Simd for Portable {
     fn look_up(self, table: Self::I, codes: Self::I) -> Self::I {
         let [table, codes]: [[u8; 16]; 2] = cast([table, codes]);
         cast(codes.map(|code| table[usize::from(code & 15)]))
+    }
+
+    unsafe fn look_up_nibbles(self, table: &[f32; 16], from: *const u8) -> Self::F {
+        // SAFETY: the caller's promise.
+        let word = u16::from_le_bytes(unsafe { from.cast::<[u8; 2]>().read() });
+        from_fn(|lane| table[usize::from(word >> (4 * lane) & 15)])
+    }
+
+    unsafe fn load_e4m3(self, from: *const u8) -> Self::F {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<[u8; 4]>().read() }.map(|code| e4m3_to_f32(code) / E4M3_SHORTFALL)
     }
 
     unsafe fn load_int(self, from: *const u8) -> Self::I {

@@ -20,7 +20,8 @@ const PARTS: [[usize; 2]; 6] = [[0, 1], [37, 1], [69, 1], [5, 2], [20, 9], [30, 
 
 pub fn suite(device: &Device) -> Suite {
     let mut suite = Suite::default();
-    let required = Storage::ALL.into_iter().flat_map(|storage| PRECISIONS.map(|each| (storage, each)));
+    let required =
+        Storage::ALL.into_iter().chain([Storage::INT4]).flat_map(|storage| PRECISIONS.map(|each| (storage, each)));
     for (storage, precision) in required.chain(super::gguf::accepted(device).map(|storage| (storage, Precision::Fast)))
     {
         for [outputs, inputs] in [[48, 1024], [20, 2304], [33, storage.fit(96)]] {

@@ -37,6 +37,10 @@ impl Backend for Reference {
         Ok(Arc::new(memory))
     }
 
+    fn holds_int4(&self) -> bool {
+        true
+    }
+
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         Ok(Arc::new(Weight(matrices.to_vec())))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ndarray::{Array2, ArrayView, Dimension};
 
 use super::Cx;
-use crate::{DType, Element, Error, HostMatrix, Result, Tensor, tensor::byte_len};
+use crate::{DType, Element, Error, Format, HostMatrix, Result, Tensor, format::widen_int4, tensor::byte_len};
 
 impl Cx {
     /// A tensor of zeros with memory of its own: a cache, or an input of a plan.
@@ -46,6 +46,9 @@ impl Cx {
         let first = matrices.first().ok_or_else(|| Error::operands("load", "a weight needs a matrix"))?;
         if let Some(other) = matrices.iter().find(|other| kind(other) != kind(first)) {
             return Err(Error::operands("load", format!("{first:?} and {other:?} cannot be one weight")));
+        }
+        if let (Format::Int4 { group }, false) = (first.format(), self.backend.holds_int4()) {
+            return self.load(&widen_int4(matrices, group)?);
         }
         let shape = [matrices.len(), first.rows(), first.cols()];
         Ok(Tensor::new(self.backend.load(matrices)?, DType::Weight(first.format()), &shape))

@@ -2,6 +2,7 @@
 
 mod float;
 pub mod gguf;
+mod int4;
 pub mod tiled;
 
 use std::fmt;
@@ -9,6 +10,8 @@ use std::fmt;
 use bytes::Bytes;
 pub use float::{e2m1_to_f32, e4m3_to_f32, e8m0_to_f32};
 use half::{bf16, f16};
+pub use int4::int4_to_e4m3;
+pub(crate) use int4::widen_int4;
 use ndarray::{Array2, ArrayView2};
 pub use tiled::Bits;
 
@@ -37,6 +40,12 @@ pub enum Format {
     },
     /// Row-major E2M1 nibbles, low one first, times one E8M0 scale per [`MXFP4_GROUP`] inputs.
     Mxfp4,
+    /// Row-major nibbles, low one first and with 8 for zero, times one bfloat16 scale per group of inputs.
+    /// Only a backend that [holds](crate::Backend::holds_int4) it ever sees it.
+    Int4 {
+        /// Inputs that share a scale. It is even, and divides the columns.
+        group: usize,
+    },
     /// Row-major blocks as a GGUF file has them, scales and all; see [`gguf`]. A backend may refuse to load these.
     Gguf(gguf::Kind),
 }
@@ -57,6 +66,9 @@ impl Format {
                 Some((elements, 4 * rows.div_ceil(block_rows) * cols.div_ceil(block_cols)))
             }
             Self::Mxfp4 => cols.is_multiple_of(MXFP4_GROUP).then_some((elements / 2, elements / MXFP4_GROUP)),
+            Self::Int4 { group } => {
+                (group.is_multiple_of(2) && cols.is_multiple_of(group)).then(|| (elements / 2, elements / group * 2))
+            }
             Self::Gguf(kind) => {
                 let gguf::Layout { block, bytes, .. } = *kind.layout();
                 cols.is_multiple_of(block).then_some((elements / block * bytes, 0))
@@ -74,6 +86,7 @@ impl fmt::Display for Format {
             Self::Tiled(bits) => write!(f, "q{}", bits.count()),
             Self::Fp8 { .. } => f.write_str("fp8"),
             Self::Mxfp4 => f.write_str("mxfp4"),
+            Self::Int4 { .. } => f.write_str("int4"),
             Self::Gguf(kind) => write!(f, "gguf-{kind}"),
         }
     }
@@ -157,6 +170,15 @@ impl HostMatrix {
                 }
             }
             Format::Gguf(kind) => kind.decode_row(codes, out),
+            Format::Int4 { group } => {
+                let scales = &self.scales.as_chunks().0[row * self.cols / group..];
+                for ((out, codes), &scale) in out.chunks_mut(group).zip(codes.chunks(group / 2)).zip(scales) {
+                    let value = |nibble: u8| (f32::from(nibble) - 8.0) * bf16::from_le_bytes(scale).to_f32();
+                    for (pair, code) in out.as_chunks_mut().0.iter_mut().zip(codes) {
+                        *pair = [value(code & 15), value(code >> 4)];
+                    }
+                }
+            }
             Format::Mxfp4 => {
                 let scales = &self.scales[row * self.cols / MXFP4_GROUP..];
                 for (col, value) in out.iter_mut().enumerate() {

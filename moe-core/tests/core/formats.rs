@@ -51,6 +51,14 @@ fn mxfp4_has_the_low_nibble_first_and_a_scale_per_32() {
 }
 
 #[test]
+fn int4_has_the_low_nibble_first_and_eight_for_zero() {
+    // The scales are 1, -2, 0.5 and 3.
+    let scales = [0x80, 0x3f, 0x00, 0xc0, 0x00, 0x3f, 0x40, 0x40];
+    let found = decode(Format::Int4 { group: 2 }, [2, 4], &[0xf0, 0x98, 0x27, 0xa1], &scales);
+    assert_eq!(found, array![[-8.0, 7.0, 0.0, -2.0], [-0.5, -3.0, -21.0, 6.0]]);
+}
+
+#[test]
 fn the_rotation_is_the_hadamard_matrix_over_eight() {
     for col in 0..GROUP {
         let mut unit = std::array::from_fn(|row| f32::from(row == col));

@@ -1,17 +1,16 @@
 //! The quantisations that models are published in.
 
 use bytes::Bytes;
-use moe_core::{Format, HostMatrix, format::e8m0_to_f32};
-use rayon::prelude::*;
+use moe_core::{
+    Format, HostMatrix,
+    format::{e8m0_to_f32, int4_to_e4m3},
+};
 use safetensors::Dtype;
 
 use super::files::RawTensor;
 use crate::{Config, Error, Param, Result, Role, quantize::layout};
 
 const MAX_BLOCK: usize = 1 << 17;
-/// The E4M3 code of each nibble's value, from -8 to 7. They are all exact.
-const INT4_AS_E4M3: [u8; 16] =
-    [0xd0, 0xce, 0xcc, 0xca, 0xc8, 0xc4, 0xc0, 0xb8, 0, 0x38, 0x40, 0x44, 0x48, 0x4a, 0x4c, 0x4e];
 
 /// What a config says of the quantisation that its makers applied. Each tensor's own type has the last word.
 #[derive(Debug, Clone, Copy, Default)]
@@ -56,6 +55,7 @@ impl Packing {
     pub(super) fn block(&self) -> Option<[usize; 2]> {
         match self.others.or(self.experts)? {
             Format::Fp8 { block_rows, block_cols } => Some([block_rows, block_cols]),
+            Format::Int4 { group } => Some([1, group]),
             _ => None,
         }
     }
@@ -72,7 +72,7 @@ fn int4(keys: &Config) -> Result<Format> {
     weights.only("num_bits", 4)?;
     weights.only("symmetric", true)?;
     weights.only("strategy", "group".to_owned())?;
-    Ok(Format::Fp8 { block_rows: 1, block_cols: weights.size(&["group_size"], MAX_BLOCK)? })
+    Ok(Format::Int4 { group: weights.size(&["group_size"], MAX_BLOCK)? })
 }
 
 /// The tensors of one stored matrix, checked but not read.
@@ -88,7 +88,7 @@ pub enum Packed<T> {
         codes: T,
         scales: T,
     },
-    /// Nibbles, low one first, with 8 for zero.
+    /// Nibbles, low one first, with 8 for zero. `format` is the FP8 that holds them where [`Format::Int4`] cannot.
     Int4 {
         format: Format,
         codes: T,
@@ -125,17 +125,18 @@ impl<T> Packed<T> {
 }
 
 impl Packed<&RawTensor> {
-    /// The matrix. Only INT4, indices and scales that are not f32 are copied.
+    /// The matrix. Only indices, and what has scales of an unusual type, are copied.
     pub fn read(&self, name: &str, shape: [usize; 2]) -> Result<HostMatrix> {
         let (format, codes, scales) = match *self {
             Self::Float(format, tensor) => (format, tensor.bytes.clone(), Bytes::new()),
             Self::Fp8 { format, codes, scales } => (format, codes.bytes.clone(), as_f32(name, scales)?),
             Self::Mxfp4 { codes, scales } => (Format::Mxfp4, codes.bytes.clone(), scales.bytes.clone()),
-            Self::Int4 { format, codes, scales } => {
-                let widen = |byte: &u8| [byte & 15, byte >> 4].map(|nibble| INT4_AS_E4M3[usize::from(nibble)]);
-                let widened: Vec<_> = codes.bytes.par_iter().map(widen).collect();
-                (format, widened.into_flattened().into(), as_f32(name, scales)?)
+            Self::Int4 { format: Format::Fp8 { block_cols: group, .. }, codes, scales }
+                if scales.dtype == Dtype::BF16 && (Format::Int4 { group }).byte_lens(shape[0], shape[1]).is_some() =>
+            {
+                (Format::Int4 { group }, codes.bytes.clone(), scales.bytes.clone())
             }
+            Self::Int4 { format, codes, scales } => (format, int4_to_e4m3(&codes.bytes), as_f32(name, scales)?),
             Self::Indices(tensor, bound) => {
                 let indices = tensor.bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes));
                 if let Some(index) = indices.clone().find(|index| !(0..bound as i64).contains(index)) {

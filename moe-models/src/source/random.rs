@@ -117,6 +117,10 @@ fn random(format: Format, shape: [usize; 2], deviation: f32, seed: impl Hash) ->
             rng.fill_bytes(&mut codes);
             scales.fill(((peak / 4.0).to_bits() >> 23) as u8);
         }
+        Format::Int4 { .. } => {
+            rng.fill_bytes(&mut codes);
+            scales.as_chunks_mut().0.fill(bf16::from_f32(peak / 8.0).to_le_bytes());
+        }
         other => return Err(moe_core::Error::setting("weights", format!("cannot make random {other} weights")).into()),
     }
     Ok(HostMatrix::new(format, shape, codes.into(), scales.into())?)

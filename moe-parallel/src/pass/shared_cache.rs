@@ -69,6 +69,10 @@ impl Backend for SharedCache {
         self.inner.backend().alloc(bytes)
     }
 
+    fn holds_int4(&self) -> bool {
+        self.inner.backend().holds_int4()
+    }
+
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         self.inner.backend().load(matrices)
     }
