@@ -23,7 +23,7 @@ fn translate(line: &str) -> String {
         format!("pub const {}", constant.replacen(" =", ": u32 =", 1))
     } else if let Some(variants) = line.strip_prefix("enum class ") {
         let variants = variants.trim_end_matches(';').replace(" : u32 {", " { #[default]");
-        format!("#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)] #[repr(u32)] pub enum {variants}")
+        format!("#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)] #[repr(u32)] pub enum {variants}")
     } else if let Some(name) = line.strip_prefix("struct ").and_then(|rest| rest.strip_suffix(" {")) {
         format!("impl Params for {name} {{}} #[derive(Debug, Clone, Copy, Default, PartialEq)] #[repr(C)] pub {line}")
     } else if let Some(declaration) = line.strip_prefix("    ") {

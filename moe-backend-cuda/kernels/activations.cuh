@@ -33,8 +33,8 @@ DEVICE void store_lines(const Activations& form, const Lines& lines, QuadPlace p
     if (place.row >= rows) return;
     u8* line = lines.bytes + place.row * lines.pitch + place.col / TILE_INPUTS * LINE_BYTES;
     u32 quad = place.col % TILE_INPUTS / 4;
-    u32 a = to_bf16x2(x.v[0], x.v[1]), b = to_bf16x2(x.v[2], x.v[3]);
     FOR_ROLLED (u32 plane = 0; plane < form.planes; plane++, line += lines.plane_pitch) {
+        u32 a = take_bf16x2(x.v[0], x.v[1]), b = take_bf16x2(x.v[2], x.v[3]);
         if (form.by_lane) {
             // Lane `t` of a product takes pairs `t`, `t + 4`, ... of a line, and finds them side by side.
             at<u32>(line, quad % 2 * 64 + quad / 2 * 4) = a;
@@ -42,7 +42,6 @@ DEVICE void store_lines(const Activations& form, const Lines& lines, QuadPlace p
         } else {
             at<uint2>(line, quad * 8) = {a, b};
         }
-        a = bf16x2_remainder(x.v[0], x.v[1], a), b = bf16x2_remainder(x.v[2], x.v[3], b);
     }
 }
 

@@ -1,35 +1,7 @@
 // Softmax attention over the paged cache. Scores are kept in base 2.
 //
-// `blockIdx.z` names a split: a share of the pages that a row sees. With several, `merge_splits` joins them.
-#include "cache.cuh"
-
-DEVICE u32 first_seen(const AttentionParams& p, u32 position) {
-    if (p.span == SpanKind::Window) return position < p.span_size ? 0 : position + 1 - p.span_size;
-    return p.span == SpanKind::Chunk ? position - position % p.span_size : 0;
-}
-
-// The last sequence for which `start_of` is at most `index`.
-template <class Start> DEVICE u32 find_sequence(const AttentionParams& p, u32 index, Start start_of) {
-    u32 low = 0, high = p.sequences;
-    while (high - low > 1) {
-        u32 middle = (low + high) / 2;
-        if (start_of(middle) <= index) low = middle;
-        else high = middle;
-    }
-    return low;
-}
-
-// This split's entries of the page table, among those that hold positions `first..=last`.
-struct PageRange {
-    u32 first, end;
-
-    DEVICE PageRange(const AttentionParams& p, u32 first_position, u32 last_position) {
-        u32 all_end = min(last_position / PAGE_TOKENS + 1, p.table_pages),
-            all_first = min(first_position / PAGE_TOKENS, all_end);
-        u32 share = div_ceil(all_end - all_first, p.splits);
-        first = all_first + blockIdx.z * share, end = min(first + share, all_end);
-    }
-};
+// `blockIdx.z` names a split: a share of the keys that a row sees. With several, `merge_splits` joins them.
+#include "keys.cuh"
 
 DEVICE float capped(const AttentionParams& p, float score) { return p.soft_cap * tanhf(score / p.soft_cap); }
 
@@ -97,42 +69,45 @@ KERNEL(merge_splits, AttentionParams, ATTENTION_WARPS* WARP) {
 }
 
 // In f32 and for any width. A warp takes a query: a lane scores one key of 32, then sums some of the channels.
-KERNEL(attend_plainly, AttentionParams, ATTENTION_WARPS* WARP) {
+template <class Keys> DEVICE void attend(const AttentionParams& p) {
     begin();
     u32 query = blockIdx.x * ATTENTION_WARPS + warp_id(), token = query / p.heads, head = query % p.heads,
         width = p.keys.width;
     if (token >= p.tokens) return;
-    float *q = &at<float>(shared_memory(), 4 * warp_id() * (width + p.value_width + WARP)), *sums = q + width,
+    float *q = &at<float>(shared_memory(), 4 * warp_id() * (width + p.value_width + 2 * WARP)), *sums = q + width,
           *masses = sums + p.value_width;
+    u32 *slots = &at<u32>(masses + WARP, 0), cache_head = head / (p.heads / p.keys.heads);
     FOR_EACH_IN_WARP (channel, width) q[channel] = p.q[u64(query) * width + channel];
     FOR_EACH_IN_WARP (channel, p.value_width) sums[channel] = 0.0f;
-    u32 sequence = find_sequence(p, token, [&](u32 s) { return p.starts[s]; }),
-        cache_head = head / (p.heads / p.keys.heads);
-    u32 last = p.positions[token], first = first_seen(p, last);
-    PageRange range(p, first, last);
+    Keys keys(p, token);
+    auto cached_at = [&](const Cache& cache, u32 slot, u32 channel) {
+        return slot == NONE
+                   ? 0.0f
+                   : cached(cache, head_of_page(cache, slot / PAGE_TOKENS, cache_head), slot % PAGE_TOKENS, channel);
+    };
     Softmax softmax;
-    FOR_ROLLED (u32 start = range.first * PAGE_TOKENS; start < range.end * PAGE_TOKENS && start <= last;
-                start += WARP) {
-        u32 page = p.pages[u64(sequence) * p.table_pages + start / PAGE_TOKENS], place = start % PAGE_TOKENS;
-        u32 from = max(start, first) - start, to = min(last - start + 1, WARP);
-        bool exists = page < p.keys.pages, is_seen = lane_id() >= from && lane_id() < to;
-        u8 *keys = head_of_page(p.keys, page, cache_head), *values = head_of_page(p.values, page, cache_head);
+    FOR_ROLLED (u32 start = keys.tiles.first * PAGE_TOKENS; start < keys.tiles.end * PAGE_TOKENS; start += WARP) {
+        u32 key = start + lane_id(), tile = start / PAGE_TOKENS;
+        bool is_seen = keys.sees(key);
+        if (!__ballot_sync(ALL_LANES, is_seen)) continue;
+        u32 slot = is_seen ? keys.slot(key) : NONE;
         float score = 0.0f;
         __syncwarp();
 #pragma unroll 4
-        for (u32 channel = 0; channel < width && exists && is_seen; channel++) {
-            score += q[channel] * cached(p.keys, keys, place + lane_id(), channel);
-        }
-        score = is_seen ? LOG2_E * (p.soft_cap > 0.0f ? capped(p, p.scale * score) : p.scale * score) : -infinity();
+        for (u32 channel = 0; channel < width; channel++)
+            score += q[channel] * cached_at(keys.cache(tile, false), slot, channel);
+        score = p.soft_cap > 0.0f ? capped(p, p.scale * score) : p.scale * score;
+        if (p.bias && is_seen)
+            score += p.bias[u64(head) * p.bias_cols + min(p.positions[token] - key, p.bias_cols - 1)];
+        score = is_seen ? LOG2_E * score : -infinity();
         float shrink = softmax.raise(warp_reduce(score, Max()));
-        masses[lane_id()] = fast_exp2(score - softmax.base());
+        masses[lane_id()] = fast_exp2(score - softmax.base()), slots[lane_id()] = slot;
         softmax.mass += warp_reduce(masses[lane_id()], Sum());
         __syncwarp();
         FOR_EACH_IN_WARP (channel, p.value_width) {
             float sum = shrink * sums[channel];
 #pragma unroll 4
-            for (u32 key = from; key < to && exists; key++)
-                sum += masses[key] * cached(p.values, values, place + key, channel);
+            for (u32 i = 0; i < WARP; i++) sum += masses[i] * cached_at(keys.cache(tile, true), slots[i], channel);
             sums[channel] = sum;
         }
     }
@@ -142,5 +117,9 @@ KERNEL(attend_plainly, AttentionParams, ATTENTION_WARPS* WARP) {
 
 #include "flash.cuh"
 
-KERNEL(flash_prefill, AttentionParams, ATTENTION_WARPS* WARP, 3) { flash<1>(p); }
-KERNEL(flash_decode, AttentionParams, ATTENTION_WARPS* WARP, 4) { flash<ATTENTION_WARPS>(p); }
+KERNEL(attend_plainly, AttentionParams, ATTENTION_WARPS* WARP) { attend<SpanKeys>(p); }
+KERNEL(flash_prefill, AttentionParams, ATTENTION_WARPS* WARP, 3) { flash<1, SpanRun>(p); }
+KERNEL(flash_decode, AttentionParams, ATTENTION_WARPS* WARP, 4) { flash<ATTENTION_WARPS, SpanRun>(p); }
+KERNEL(sparse_plainly, AttentionParams, ATTENTION_WARPS* WARP) { attend<SparseKeys>(p); }
+KERNEL(sparse_prefill, AttentionParams, ATTENTION_WARPS* WARP, 2) { flash<1, SparseRun>(p); }
+KERNEL(sparse_decode, AttentionParams, ATTENTION_WARPS* WARP, 2) { flash<ATTENTION_WARPS, SparseRun>(p); }

@@ -30,6 +30,8 @@ DEVICE Run run_of_task(const GemmParams& p, u32 task) {
 template <u32 WARPS> struct Task {
     u32 expert, first_row, rows, part, first_strip;
 
+    DEVICE Task() {}
+
     DEVICE Task(const GemmParams& p, u32 task, Run run) {
         // Tasks that run at the same time form a band of a few batches, so that both operands are shared in L2.
         constexpr u32 BAND = 16;
@@ -61,9 +63,8 @@ template <u32 WARPS> struct Task {
                                   p.input.depth.value * tile_bytes;
     }
 
-    // Where a row of the batch starts in the input, in lines.
-    DEVICE u32 input_line(const GemmParams& p, u32 row) const {
-        return (p.tokens ? p.tokens[first_row + row] : first_row + row) * p.input.depth.value;
+    DEVICE u32 input_row(const GemmParams& p, u32 row) const {
+        return p.tokens ? p.tokens[first_row + row] : first_row + row;
     }
 };
 

@@ -90,10 +90,11 @@ DEVICE u64 rank_of(u32 key, u32 index) { return u64(key) << 32 | ~index; }
 
 DEVICE float2 from_bf16x2(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
 
-// What rounding two values to `rounded` left out.
-DEVICE u32 bf16x2_remainder(float low, float high, u32 rounded) {
-    float2 kept = from_bf16x2(rounded);
-    return to_bf16x2(low - kept.x, high - kept.y);
+// Rounds two values, and leaves in them what that left out.
+DEVICE u32 take_bf16x2(float& low, float& high) {
+    u32 pair = to_bf16x2(low, high);
+    low -= from_bf16x2(pair).x, high -= from_bf16x2(pair).y;
+    return pair;
 }
 
 DEVICE float clamp(float x, float low, float high) { return at_most(at_least(x, low), high); }
@@ -113,6 +114,21 @@ DEVICE float sigmoid_gated(float x, float linear, float cubic) {
 DEVICE float gate(const Gating& gating, float gate, float up) {
     float activated = sigmoid_gated(at_most(gate, gating.limit), gating.linear, gating.cubic);
     return activated * (clamp(up, -gating.limit, gating.limit) + gating.up_offset);
+}
+
+// The last of a batch's sequences for which `start_of` is at most `index`.
+template <class Start> DEVICE u32 find_sequence(u32 sequences, u32 index, Start start_of) {
+    u32 low = 0, high = sequences;
+    while (high - low > 1) {
+        u32 middle = (low + high) / 2;
+        if (start_of(middle) <= index) low = middle;
+        else high = middle;
+    }
+    return low;
+}
+
+template <class Batch> DEVICE u32 sequence_of_row(const Batch& batch, u32 row) {
+    return find_sequence(batch.sequences, row, [&](u32 sequence) { return batch.starts[sequence]; });
 }
 
 // Four neighbouring values of a row.

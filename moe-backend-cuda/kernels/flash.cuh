@@ -1,49 +1,9 @@
 // Flash attention on tensor cores in f16, for widths that are multiples of 16. Part of attention.cu.
 //
 // The query heads that share a cache head are packed as rows, token by token, so a page is read once for all of them.
-// `blockIdx.x` names a run of one sequence's rows, and `blockIdx.y` a cache head and a slice of the value's channels.
+// `blockIdx.x` names a run of rows, and `blockIdx.y` a cache head and a slice of the value's channels.
 #pragma once
-
-// Copies some channels of a page's head to shared memory. Tokens outside `first..=last` may be NaN, so they become
-// zeros.
-DEVICE void stage_page(u8* to, u32 pitch, const Cache& cache, u32 page, u32 head, u32 channel, u32 channels, int first,
-                       int last) {
-    if (page >= cache.pages) page = 0, last = -1;
-    u8* from = head_of_page(cache, page, head);
-    int my_token = threadIdx.x / 8;
-    u32 index = my_token * cache.width + channel;
-    to += my_token * pitch;
-    FOR_ROLLED (u32 col = threadIdx.x % 8 * 8; col < channels && cache.kind == CacheKind::F16; col += 64) {
-        FOR_UNROLLED (int token = 0; token < int(PAGE_TOKENS); token += 16) {
-            bool is_seen = my_token + token >= first && my_token + token <= last;
-            copy_async_or_zero(to + token * pitch + 2 * col, from + 2 * (index + token * cache.width + col), is_seen);
-        }
-    }
-    FOR_ROLLED (u32 col = threadIdx.x % 8 * 8; col < channels && cache.kind == CacheKind::Q8; col += 64) {
-        FOR_UNROLLED (int token = 0; token < int(PAGE_TOKENS); token += 16) {
-            bool is_seen = my_token + token >= first && my_token + token <= last;
-            u64 codes = is_seen ? read<u64>(from, index + token * cache.width + col) : 0;
-            float scale = is_seen ? q8_scale(cache, from, my_token + token) : 0.0f;
-            auto value = [&](u32 i) { return scale * (signed char)(codes >> 8 * i); };
-            auto pair = [&](u32 i) { return to_saturated_f16x2(value(2 * i), value(2 * i + 1)); };
-            at<uint4>(to, token * pitch + 2 * col) = {pair(0), pair(1), pair(2), pair(3)};
-        }
-    }
-    commit_copies();
-}
-
-// Eight threads scale a query and put it in shared memory. Without `q`, it is zeros.
-DEVICE void stage_query(u8* to, const float* q, u32 width, float scale) {
-    FOR_ROLLED (u32 first = threadIdx.x % 8 * 4; first < width; first += 128) {
-        Quad quads[4] = {};
-        FOR_UNROLLED (u32 i = 0; i < 4; i++)
-            if (q && first + 32 * i < width) quads[i] = read<Quad>(q, 4 * (first + 32 * i));
-        FOR_UNROLLED (u32 i = 0; i < 4; i++) {
-            auto pair = [&](u32 c) { return to_saturated_f16x2(scale * quads[i].v[c], scale * quads[i].v[c + 1]); };
-            if (first + 32 * i < width) at<uint2>(to, 2 * (first + 32 * i)) = {pair(0), pair(2)};
-        }
-    }
-}
+#include "runs.cuh"
 
 using ValueSums = float[FLASH_VALUES / 8][4];
 
@@ -83,7 +43,7 @@ DEVICE void merge_warps(const AttentionParams& p, const Softmax (&softmax)[2], c
 }
 
 // `SHARERS` warps have the same 16 rows, and divide each page's keys among them.
-template <u32 SHARERS> DEVICE void flash(const AttentionParams& p) {
+template <u32 SHARERS, class Rows> DEVICE void flash(const AttentionParams& p) {
     constexpr u32 ROWS = 16 * ATTENTION_WARPS / SHARERS, KEYS = PAGE_TOKENS / SHARERS;
     let_next_launch_start();
     u32 lane = lane_id(), ratio = p.heads / p.keys.heads, width = p.keys.width;
@@ -92,41 +52,24 @@ template <u32 SHARERS> DEVICE void flash(const AttentionParams& p) {
     constexpr u32 VALUE_PITCH = 2 * FLASH_VALUES + FLASH_ROW_PADDING;
     u8 *values = shared_memory(), *keys = values + PAGE_TOKENS * VALUE_PITCH, *queries = keys + PAGE_TOKENS * pitch;
 
-    // Each sequence starts a new run. Late rows see the most, so they go first.
-    auto start_of = [&](u32 sequence) { return min(p.starts[sequence], p.tokens); };
-    auto first_run = [&](u32 sequence) { return start_of(sequence) * ratio / ROWS + sequence; };
-    u32 run = gridDim.x - 1 - blockIdx.x, sequence = find_sequence(p, run, first_run);
-    u32 first_row = start_of(sequence) * ratio + (run - first_run(sequence)) * ROWS,
-        end_row = start_of(sequence + 1) * ratio;
-    if (run < first_run(sequence) || first_row >= end_row) return await_earlier_launches();
-    end_row = min(end_row, first_row + ROWS);
+    Rows run(p, cache_head);
+    if (!run.find_rows(ROWS)) return await_earlier_launches();
+    u32 first_row = run.first_row, end_row = run.end_row;
     u32 my_row = first_row + warp_id() / SHARERS * 16 + lane / 4, first_key = warp_id() % SHARERS * KEYS;
-    u32 oldest = first_seen(p, p.positions[first_row / ratio]), newest = p.positions[(end_row - 1) / ratio];
-    u32 lasts[2], firsts[2];
-    FOR_UNROLLED (u32 h = 0; h < 2; h++)
-        lasts[h] = p.positions[min(my_row + 8 * h, end_row - 1) / ratio], firsts[h] = first_seen(p, lasts[h]);
-    PageRange range(p, oldest, newest);
-    const u32* table = p.pages + u64(sequence) * p.table_pages;
-    u32 page = range.first < range.end ? table[range.first] : NONE;
-    if (SHARERS > 1 && page < p.keys.pages && threadIdx.x < 2) {
-        const Cache& cache = threadIdx.x ? p.values : p.keys;
-        prefetch(head_of_page(cache, page, cache_head), head_bytes(cache));
-    }
+    auto seen = run.keys_of_rows(my_row);
+    TileRange range = seen.tiles;
+    auto source = seen.find(range.first);
+    if (SHARERS > 1) seen.prefetch_tile(source);
     // The row that this thread helps to stage, and in a decode to finish.
     u32 own_row = first_row + threadIdx.x / 8, own_token = own_row / ratio,
         own_head = cache_head * ratio + own_row % ratio;
     await_earlier_launches();
 
-    auto stage = [&](u8* to, u32 pitch, const Cache& cache, u32 entry, u32 page, u32 channel, u32 channels) {
-        u32 start = entry * PAGE_TOKENS;
-        stage_page(to, pitch, cache, page, cache_head, channel, channels, max(oldest, start) - start,
-                   min(newest - start, PAGE_TOKENS));
-    };
     Softmax softmax[2];
     ValueSums sums = {};
     if (range.first < range.end) {
-        stage(keys, pitch, p.keys, range.first, page, 0, width);
-        stage(values, VALUE_PITCH, p.values, range.first, page, channel, channels);
+        seen.stage(keys, pitch, false, range.first, source, 0, width);
+        seen.stage(values, VALUE_PITCH, true, range.first, source, channel, channels);
         FOR_ROLLED (u32 row = own_row; row < first_row + ROWS; row += 16) {
             u64 query = SHARERS > 1 ? u64(own_token) * p.heads + own_head
                                     : u64(row / ratio) * p.heads + cache_head * ratio + row % ratio;
@@ -136,30 +79,20 @@ template <u32 SHARERS> DEVICE void flash(const AttentionParams& p) {
     }
 
     // Values arrive while keys are multiplied, and the next keys while values are.
-    FOR_ROLLED (u32 entry = range.first; entry < range.end; entry++) {
-        u32 next_page = entry + 1 < range.end ? table[entry + 1] : NONE;
-        if (entry > range.first) {
+    FOR_ROLLED (u32 tile = range.first; tile < range.end; tile++) {
+        auto next_source = seen.find(tile + 1);
+        if (tile > range.first) {
             __syncthreads();
-            stage(values, VALUE_PITCH, p.values, entry, page, channel, channels);
+            seen.stage(values, VALUE_PITCH, true, tile, source, channel, channels);
         }
         await_copies<1>();
         __syncthreads();
 
         float scores[KEYS / 8][4] = {};
-        const u8* my_queries = queries + (warp_id() / SHARERS * 16 + lane % 16) * pitch + lane / 16 * 16;
-        const u8* my_keys = keys + (first_key + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 16;
-#pragma unroll 2
-        for (u32 byte = 0; byte < 2 * width; byte += 32) {
-            u32 q[4], k[4];
-            load_matrices(q, my_queries + byte);
-            FOR_UNROLLED (u32 n = 0; n < KEYS / 8; n += 2) {
-                load_matrices(k, my_keys + 8 * n * pitch + byte);
-                mma_f16(scores[n], q, k[0], k[1]), mma_f16(scores[n + 1], q, k[2], k[3]);
-            }
-        }
+        score_keys(scores, queries + warp_id() / SHARERS * 16 * pitch, keys + first_key * pitch, width, pitch);
         await_copies<0>();
         __syncthreads();
-        if (entry + 1 < range.end) stage(keys, pitch, p.keys, entry + 1, page = next_page, 0, width);
+        if (tile + 1 < range.end) seen.stage(keys, pitch, false, tile + 1, source = next_source, 0, width);
 
         if (p.soft_cap > 0.0f)
             FOR_UNROLLED (u32 n = 0; n < KEYS / 8; n++)
@@ -168,12 +101,11 @@ template <u32 SHARERS> DEVICE void flash(const AttentionParams& p) {
                         p.soft_cap *
                         (1.0f - 2.0f * fast_reciprocal(1.0f + fast_exp2(2.0f * LOG2_E / p.soft_cap * scores[n][i])));
                 }
-        u32 start = entry * PAGE_TOKENS + first_key;
-        if (start < firsts[1] || start + KEYS - 1 > lasts[0])
+        u32 start = tile * PAGE_TOKENS + first_key;
+        if (seen.may_hide(start, KEYS))
             FOR_UNROLLED (u32 n = 0; n < KEYS / 8; n++)
                 FOR_UNROLLED (u32 i = 0; i < 4; i++) {
-                    u32 position = start + 8 * n + lane % 4 * 2 + i % 2;
-                    if (position < firsts[i / 2] || position > lasts[i / 2]) scores[n][i] = -infinity();
+                    if (!seen.sees(i / 2, start + 8 * n + lane % 4 * 2 + i % 2)) scores[n][i] = -infinity();
                 }
         FOR_UNROLLED (u32 h = 0; h < 2; h++) {
             float peak = -infinity();

@@ -1,7 +1,6 @@
 // The grouped product for every layout, on mma.sync. A block does one task: 128 weight rows times up to 128 tokens.
 //
-// A warp decodes its own two strips, so no weight is decoded twice. An exact product has at most 64 tokens, and puts
-// their second plane where the other 64 would be.
+// A warp decodes its own two strips, so no weight is decoded twice.
 #pragma once
 #include "layouts.cuh"
 
@@ -40,59 +39,92 @@ DEVICE void store_sums(const GemmParams& p, const Task<GEMM_WARPS>& task, const 
     }
 }
 
+// A block's ring of stages in shared memory. A stage is `INPUT_BYTES` of the tokens, then two tiles for each warp.
+template <class L, u32 INPUT_BYTES> struct Stages {
+    static constexpr u32 BYTES = INPUT_BYTES + 2 * GEMM_WARPS * L::BYTES, COUNT = GEMM_SHARED_BYTES / BYTES;
+    const u8* strips[2];
+
+    DEVICE Stages(const GemmParams& p, const Task<GEMM_WARPS>& task) {
+        FOR_UNROLLED (u32 half = 0; half < 2; half++) strips[half] = task.tiles(p, warp_id(), half, L::BYTES);
+    }
+
+    DEVICE static u8* inputs(u32 k) { return shared_memory() + k % COUNT * BYTES; }
+    DEVICE static u8* tile(u32 k, u32 half) { return inputs(k) + INPUT_BYTES + (2 * warp_id() + half) * L::BYTES; }
+
+    // Calls `multiply` for each step along the inputs, once its tiles and what `fetch_inputs` copies have arrived.
+    template <class Fetch, class Multiply> DEVICE void run(u32 depth, Fetch fetch_inputs, Multiply multiply) const {
+        FOR_ROLLED (u32 ahead = 0; ahead < depth + COUNT - 1; ahead++) {
+            await_copies<COUNT - 2>();
+            __syncthreads();
+            if (ahead < depth) {
+                FOR_UNROLLED (u32 half = 0; half < 2; half++)
+                    fetch_tile<L>(tile(ahead, half), strips[half] + u64(ahead) * L::BYTES);
+                fetch_inputs(ahead);
+            }
+            commit_copies();
+            if (ahead >= COUNT - 1) multiply(ahead - (COUNT - 1));
+        }
+    }
+};
+
+// Passes a task's sums through shared memory, and stores them.
+template <u32 BLOCKS>
+DEVICE void finish_task(const GemmParams& p, const Task<GEMM_WARPS>& task, const float (&sums)[2][BLOCKS][4]) {
+    __syncthreads();
+    float* out = &at<float>(shared_memory(), 0);
+    float* mine = out + lane_id() % 4 * 2 * GEMM_SUMS_PITCH + warp_id() * STRIP_ROWS + lane_id() / 4 * 2;
+    FOR_UNROLLED (u32 half = 0; half < 2; half++)
+        FOR_UNROLLED (u32 block = 0; block < BLOCKS; block++)
+            FOR_UNROLLED (u32 i = 0; i < 2; i++) {
+                const float (&sum)[4] = sums[half][block];
+                at<float2>(mine + (8 * block + i) * GEMM_SUMS_PITCH + half * GEMM_HALF_ROWS, 0) = {sum[i], sum[2 + i]};
+            }
+    __syncthreads();
+    store_sums(p, task, out);
+}
+
 template <class L> DEVICE void multiply_batch(const GemmParams& p) {
-    constexpr u32 LINES_BYTES = GEMM_TOKENS * LINE_BYTES, STAGE_BYTES = LINES_BYTES + 2 * GEMM_WARPS * L::BYTES;
-    constexpr u32 STAGES = GEMM_SHARED_BYTES / STAGE_BYTES, LINES_AT_ONCE = GEMM_WARPS * WARP / 8,
-                  PASSES = GEMM_TOKENS / LINES_AT_ONCE;
+    constexpr u32 LINES_AT_ONCE = GEMM_WARPS * WARP / 8, PASSES = GEMM_TOKENS / LINES_AT_ONCE;
     begin();
     if (blockIdx.x >= task_count(p)) return;
     Task<GEMM_WARPS> task(p, blockIdx.x, run_of_task(p, blockIdx.x));
-    u32 lane = lane_id(), depth = p.input.depth.value, plane_rows = GEMM_TOKENS / p.input.planes;
-
-    const u8* tiles[2];
-    u32 lines[PASSES];
-    FOR_UNROLLED (u32 half = 0; half < 2; half++) tiles[half] = task.tiles(p, warp_id(), half, L::BYTES) + 16 * lane;
+    Stages<L, GEMM_TOKENS * LINE_BYTES> stages(p, task);
+    u32 lane = lane_id(), depth = p.input.depth.value, lines[PASSES];
     FOR_UNROLLED (u32 pass = 0; pass < PASSES; pass++) {
-        u32 line = pass * LINES_AT_ONCE + threadIdx.x / 8, row = line & (plane_rows - 1);
-        lines[pass] =
-            row < task.rows ? task.input_line(p, row) + (line >= plane_rows ? p.input.rows * depth : 0) : NONE;
+        u32 row = pass * LINES_AT_ONCE + threadIdx.x / 8;
+        lines[pass] = row < task.rows ? task.input_row(p, row) * depth : NONE;
     }
-    auto stage = [&](u32 k) { return shared_memory() + k % STAGES * STAGE_BYTES; };
-    auto my_tile = [&](u32 k, u32 half) { return stage(k) + LINES_BYTES + (2 * warp_id() + half) * L::BYTES; };
-    auto fetch = [&](u32 k) {
-        FOR_UNROLLED (u32 half = 0; half < 2; half++)
-            FOR_UNROLLED (u32 byte = 0; byte < L::BYTES; byte += 16 * WARP) {
-                bool is_inside = byte + 16 * WARP <= L::BYTES || byte + 16 * lane < L::BYTES;
-                if (is_inside) copy_async(my_tile(k, half) + byte + 16 * lane, tiles[half] + u64(k) * L::BYTES + byte);
-            }
+    auto fetch_lines = [&](u32 k) {
         FOR_UNROLLED (u32 pass = 0; pass < PASSES; pass++) {
-            u8* to = stage(k) + swizzle(threadIdx.x / 8, lane % 8) + pass * LINES_AT_ONCE * LINE_BYTES;
+            u8* to = stages.inputs(k) + swizzle(threadIdx.x / 8, lane % 8) + pass * LINES_AT_ONCE * LINE_BYTES;
             if (lines[pass] != NONE) copy_async(to, p.input.lines + u64(lines[pass] + k) * LINE_BYTES + lane % 8 * 16);
         }
     };
 
     float sums[2][GEMM_COLUMN_BLOCKS][4] = {};
-    u32 terms = L::WIDE || (L::SCALED && p.input.planes == 2) ? 2 : 1;
-    FOR_ROLLED (u32 ahead = 0; ahead < depth + STAGES - 1; ahead++) {
-        await_copies<STAGES - 2>();
-        __syncthreads();
-        if (ahead < depth) fetch(ahead);
-        commit_copies();
-        if (ahead < STAGES - 1) continue;
-        u32 k = ahead - (STAGES - 1);
-        FOR_ROLLED (u32 term = 0; term < terms; term++) {
+    stages.run(depth, fetch_lines, [&](u32 k) {
+        // A third term would be far below the rounding of the activations.
+        FOR_ROLLED (u32 term = 0; term < min(L::TERMS, 2u); term++) {
             u32 weights[2][STEPS][4];
-            FOR_UNROLLED (u32 half = 0; half < 2; half++)
+            FOR_UNROLLED (u32 half = 0; half < 2; half++) {
+                Decoder<L> decoder(stages.tile(k, half), lane);
                 FOR_UNROLLED (u32 step = 0; step < STEPS; step++) {
-                    decode_term<L>(my_tile(k, half), lane, step, term, weights[half][step]);
+                    if constexpr (L::TERMS > 1) {
+                        u32 terms[L::TERMS][4];
+                        decoder.terms(step, terms);
+                        FOR_UNROLLED (u32 j = 0; j < 4; j++) weights[half][step][j] = term ? terms[1][j] : terms[0][j];
+                    } else {
+                        decoder.rounded(step, weights[half][step]);
+                    }
                 }
+            }
             // Columns past the batch's rows hold leftovers, and their sums are never read.
             FOR_UNROLLED (u32 first = 0; first < GEMM_TOKENS; first += 32) {
-                if ((first & (plane_rows - 1)) >= task.rows) continue;
+                if (first >= task.rows) continue;
                 FOR_UNROLLED (u32 step = 0; step < STEPS; step++)
                     FOR_UNROLLED (u32 column = first; column < first + 32; column += 16) {
                         u32 x[4];
-                        load_matrices(x, stage(k) + swizzle(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2) +
+                        load_matrices(x, stages.inputs(k) + swizzle(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2) +
                                              column * LINE_BYTES);
                         FOR_UNROLLED (u32 half = 0; half < 2; half++) {
                             mma_bf16(sums[half][column / 8], weights[half][step], x[0], x[1]);
@@ -101,21 +133,6 @@ template <class L> DEVICE void multiply_batch(const GemmParams& p) {
                     }
             }
         }
-    }
-
-    __syncthreads();
-    float* out = &at<float>(shared_memory(), 0);
-    float* mine = out + lane % 4 * 2 * GEMM_SUMS_PITCH + warp_id() * STRIP_ROWS + lane / 4 * 2;
-    FOR_UNROLLED (u32 half = 0; half < 2; half++)
-        FOR_UNROLLED (u32 block = 0; block < GEMM_COLUMN_BLOCKS; block++) {
-            float (&sum)[4] = sums[half][block];
-            if (block < GEMM_COLUMN_BLOCKS / 2 && p.input.planes == 2) {
-                FOR_UNROLLED (u32 i = 0; i < 4; i++)
-                    sum[i] += sums[half][(block + GEMM_COLUMN_BLOCKS / 2) % GEMM_COLUMN_BLOCKS][i];
-            }
-            FOR_UNROLLED (u32 i = 0; i < 2; i++)
-                at<float2>(mine + (8 * block + i) * GEMM_SUMS_PITCH + half * GEMM_HALF_ROWS, 0) = {sum[i], sum[2 + i]};
-        }
-    __syncthreads();
-    store_sums(p, task, out);
+    });
+    finish_task(p, task, sums);
 }

@@ -1,188 +1,136 @@
-// The grouped bfloat16 product on Hopper's wgmma.
+// The grouped product on Hopper's wgmma.
 //
-// A block stays on its multiprocessor and takes every `gridDim.x`th task, of 256 weight rows. One warpgroup fetches:
-// weights with the copy engine, and gathered tokens with cp.async. Two multiply.
-//
-// Tokens are the instruction's N, which comes in many sizes, so a short batch wastes little. In an exact product, a
-// token's two planes are neighbouring columns.
-#include "batches.cuh"
+// A block stays on its multiprocessor and does one task after another, each of 256 weight rows. One warpgroup fetches,
+// and two multiply. Tokens are the instruction's N, which comes in many sizes, so a short batch wastes little. Columns
+// past the batch's rows hold leftovers, and their sums are never stored.
+#include "hopper_store.cuh"
+#include "layouts.cuh"
 
-constexpr u32 WARPGROUP = 4 * WARP;
-constexpr u32 TOKEN_BYTES = HOPPER_TOKENS * LINE_BYTES, STAGE_BYTES = TOKEN_BYTES + 2 * HOPPER_WARPS * HALF_TILE_BYTES;
-constexpr u32 STAGES = HOPPER_SHARED_BYTES / STAGE_BYTES;
-static_assert(STAGES * (STAGE_BYTES + 16) <= HOPPER_SHARED_BYTES);
-using Sums = float[2][HOPPER_TOKENS / 2];
-using HopperTask = Task<HOPPER_WARPS>;
-// A ring of stages in shared memory. A stage is the tokens' lines, then tiles as `[warpgroup, half, warp]`.
-struct Pipeline {
-    u32 stage = 0, lap = 0;
+template <u32 N> struct Columns {
+    static constexpr u32 COUNT = N;
+};
 
-    DEVICE static u64* full(u32 stage) { return &at<u64>(shared_memory(), STAGES * STAGE_BYTES) + stage; }
-    DEVICE static u64* empty(u32 stage) { return full(STAGES + stage); }
-    DEVICE u8* bytes() const { return shared_memory() + stage * STAGE_BYTES; }
-
-    DEVICE static void init() {
-        FOR_ROLLED (u32 stage = 0; stage < STAGES; stage++)
-            barrier_init(full(stage), WARPGROUP + 1), barrier_init(empty(stage), HOPPER_WARPS);
-        fence_async_proxy();
+// Calls `use` with the fewest columns that hold `rows`.
+template <u32 MOST, class Use> DEVICE void with_columns(u32 rows, Use use) {
+    if (rows > 128) {
+        if constexpr (MOST > 160)
+            if (rows > 160) return rows > 176 ? use(Columns<192>()) : use(Columns<176>());
+        return rows > 144 ? use(Columns<160>()) : use(Columns<144>());
     }
+    if (rows > 96) return rows > 112 ? use(Columns<128>()) : use(Columns<112>());
+    return rows > 64 ? use(Columns<96>()) : rows > 32 ? use(Columns<64>()) : use(Columns<32>());
+}
 
-    DEVICE void advance() {
-        if (++stage == STAGES) stage = 0, lap ^= 1;
+DEVICE void release(u32 stage) {
+    if (lane_id() == 0) barrier_arrive(&control().empty[stage]);
+}
+
+// The instruction reads bfloat16 weights from shared memory itself.
+struct InPlace {
+    static constexpr u32 TOKENS = HOPPER_TOKENS;
+
+    // Starts a stage's products, and calls `ended` once those of the stage before have.
+    template <class Ended>
+    DEVICE void multiply(float (&sums)[2][TOKENS / 2], const Pipeline<TOKENS>& stage, u32 rows, u32 warpgroup,
+                         bool adds, Ended ended) {
+        u32 lines = shared_address(stage.lines()),
+            weights = shared_address(stage.tiles()) + warpgroup * 8 * Bf16::BYTES;
+        with_columns<TOKENS>(rows, [&](auto columns) {
+            wgmma_begin();
+            FOR_UNROLLED (u32 step = 0; step < STEPS; step++)
+                FOR_UNROLLED (u32 half = 0; half < 2; half++)
+                    wgmma<decltype(columns)::COUNT>(sums[half], weights + half * 4 * Bf16::BYTES + 32 * step,
+                                                    lines + 32 * step, adds || step > 0);
+            wgmma_commit();
+        });
+        wgmma_await<1>();
+        ended();
     }
 };
 
-// Four lanes of each warp fetch a strip each.
-DEVICE void fetch_tasks(const GemmParams& p, u32 tasks) {
-    constexpr u32 LINES_AT_ONCE = WARPGROUP / 8, PASSES = HOPPER_TOKENS / LINES_AT_ONCE;
-    Pipeline pipeline;
-    u32 depth = p.input.depth.value, warp = warp_id() / 2 * 4 + lane_id() % 4, half = warp_id() % 2,
-        is_exact = p.input.planes - 1;
-    HopperTask next(p, blockIdx.x, run_of_task(p, blockIdx.x));
-    FOR_ROLLED (u32 index = blockIdx.x; index < tasks; index += gridDim.x) {
-        HopperTask task = next;
-        u32 lines[PASSES], next_index = min(index + gridDim.x, tasks - 1);
-        FOR_UNROLLED (u32 pass = 0; pass < PASSES; pass++) {
-            u32 column = pass * LINES_AT_ONCE + threadIdx.x / 8, row = column >> is_exact;
-            lines[pass] = row < task.rows ? task.input_line(p, row) + (column & is_exact) * p.input.rows * depth : NONE;
-        }
-        next = HopperTask(p, next_index, run_of_task(p, next_index));
-        u32 strips = min(div_ceil(p.parts[task.part].rows, STRIP_ROWS) - task.first_strip,
-                         p.is_gated ? HOPPER_WARPS : 2 * HOPPER_WARPS);
-        bool fetches = lane_id() < 4 && task.strip(p.is_gated, warp, half) - task.first_strip < strips;
-        const u8* tiles = task.tiles(p, warp, half, HALF_TILE_BYTES);
-        const u8* piece = p.input.lines + threadIdx.x % 8 * 16;
-        FOR_ROLLED (u32 k = 0; k < depth; k++, piece += LINE_BYTES, pipeline.advance()) {
-            u64* full = pipeline.full(pipeline.stage);
-            barrier_await(pipeline.empty(pipeline.stage), pipeline.lap ^ 1);
-            if (threadIdx.x == 0) barrier_arrive_expecting(full, (strips << p.is_gated) * HALF_TILE_BYTES);
-            u8* slot = pipeline.bytes() + TOKEN_BYTES + (4 * warp_id() + lane_id()) * HALF_TILE_BYTES;
-            if (fetches) copy_bulk(slot, tiles + k * HALF_TILE_BYTES, HALF_TILE_BYTES, full);
-            u8* to = pipeline.bytes() + swizzle(threadIdx.x / 8, threadIdx.x % 8);
-            FOR_UNROLLED (u32 pass = 0; pass < PASSES; pass++) {
-                if (lines[pass] != NONE)
-                    copy_async(to + pass * LINES_AT_ONCE * LINE_BYTES, piece + u64(lines[pass]) * LINE_BYTES);
-            }
-            barrier_arrive_after_copies(full);
+// Other weights are decoded into registers: one of a warp's two tiles while the other is multiplied.
+struct Decoded {
+    static constexpr u32 TOKENS = HOPPER_PACKED_TOKENS;
+    using Weights = u32[STEPS][4];
+    Weights weights[2];
+
+    template <class L> DEVICE static void decode_as(const u8* tile, Weights& weights) {
+        Decoder<L> decoder(tile, lane_id());
+        FOR_UNROLLED (u32 step = 0; step < STEPS; step++) decoder.rounded(step, weights[step]);
+    }
+
+    DEVICE static void decode(Layout layout, const u8* tile, Weights& weights) {
+        switch (layout) {
+        case Layout::Q4: return decode_as<Q4>(tile, weights);
+        case Layout::Q6: return decode_as<Q6>(tile, weights);
+        case Layout::Q8: return decode_as<Q8>(tile, weights);
+        case Layout::Fp8: return decode_as<Fp8>(tile, weights);
+        case Layout::Fp8Rows: return decode_as<Fp8Rows>(tile, weights);
+        case Layout::Mxfp4: return decode_as<Mxfp4>(tile, weights);
+        case Layout::Blocks4: return decode_as<Blocks4>(tile, weights);
+        case Layout::Blocks6: return decode_as<Blocks6>(tile, weights);
+        default: return decode_as<Blocks8>(tile, weights);
         }
     }
-    commit_copies();
-    await_copies<0>();
-}
 
-// Multiplies by the first `N` columns. Those past the batch's rows hold leftovers, and their sums are never stored.
-template <u32 N> DEVICE void multiply(Sums& sums, Pipeline& pipeline, u32 depth, u32 warpgroup) {
-    u32 previous = 0;
-    FOR_ROLLED (u32 k = 0; k < depth; k++, previous = pipeline.stage, pipeline.advance()) {
-        barrier_await(pipeline.full(pipeline.stage), pipeline.lap);
-        fence_async_proxy();
-        u32 tokens = shared_address(pipeline.bytes()), weights = tokens + TOKEN_BYTES + warpgroup * 8 * HALF_TILE_BYTES;
-        wgmma_begin();
-        FOR_UNROLLED (u32 step = 0; step < 4; step++) {
-            FOR_UNROLLED (u32 half = 0; half < 2; half++)
-                wgmma<N>(sums[half], weights + half * 4 * HALF_TILE_BYTES + 32 * step, tokens + 32 * step,
-                         k + step > 0);
-        }
-        wgmma_commit();
-        wgmma_await<1>();
-        if (k > 0 && lane_id() == 0) barrier_arrive(pipeline.empty(previous));
-    }
-    wgmma_await<0>();
-    if (lane_id() == 0) barrier_arrive(pipeline.empty(previous));
-    FOR_UNROLLED (u32 i = 0; i < N / 2; i++) pin(sums[0][i]), pin(sums[1][i]);
-}
-
-// A thread has two outputs of two tokens. Trading with its neighbour leaves it four outputs of one, in bfloat16.
-DEVICE uint2 trade(const float (&x)[4]) {
-    u32 even = to_bf16x2(x[0], x[2]), odd = to_bf16x2(x[1], x[3]);
-    bool takes_odd = lane_id() & 4;
-    u32 theirs = __shfl_xor_sync(ALL_LANES, takes_odd ? even : odd, 4);
-    return takes_odd ? uint2{theirs, odd} : uint2{even, theirs};
-}
-
-// What a kernel stores. Rows in bfloat16 must be whole lines, and those of a fast projection whole pairs.
-enum class Output { Gated, Paired, Fast, Exact };
-
-template <Output OUTPUT> DEVICE void store(const GemmParams& p, const HopperTask& task, u32 warp, Sums& sums) {
-    constexpr bool IS_GATED = OUTPUT == Output::Gated, IS_BF16 = IS_GATED || OUTPUT == Output::Paired;
-    constexpr u32 BLOCK_ROWS = OUTPUT == Output::Exact ? 4 : 8;
-    const Part& part = p.parts[task.part];
-    u32 g = lane_id() / 4, t = lane_id() % 4, col = task.strip(IS_GATED, warp, 0) * STRIP_ROWS;
-    if (col >= part.rows) return;
-    float biases[2][2];
-    bool exists[2][2];
-    FOR_UNROLLED (u32 i = 0; i < 4; i++) {
-        const float* bias = IS_GATED ? p.parts[i / 2].bias : part.bias;
-        u32 output = task.strip(IS_GATED, warp, i / 2) * STRIP_ROWS + 2 * g + i % 2;
-        exists[i / 2][i % 2] = output < part.rows;
-        biases[i / 2][i % 2] = bias && output < part.rows ? bias[u64(task.expert) * part.rows + output] : 0.0f;
-    }
-    u32 row = IS_BF16 ? 2 * t + g % 2 : t * BLOCK_ROWS / 4;
-    u64 pitch = u64(part.rows) * (IS_BF16 ? 2 : 4);
-    u8* out = part.out + (task.first_row + row) * pitch;
-    out += IS_BF16 ? 2 * (IS_GATED ? col + g / 2 * 4 : paired_column(col + g / 2 * 4)) : 4 * (col + 2 * g);
-    FOR_UNROLLED (u32 block = 0; block < HOPPER_TOKENS / 8; block++, row += BLOCK_ROWS, out += BLOCK_ROWS * pitch) {
-        if (block % 4 == 0 && BLOCK_ROWS * block >= task.rows) break;
-        float x[2][4];
-        FOR_UNROLLED (u32 i = 0; i < 8; i++)
-            x[i / 4][i % 4] = sums[i / 4][4 * block + i % 4] + biases[i / 4][i / 2 % 2];
-        if (IS_GATED) {
-            FOR_UNROLLED (u32 i = 0; i < 4; i++) x[0][i] = gate(p.gating, x[0][i], x[1][i]);
-            uint2 quad = trade(x[0]);
-            if (row < task.rows) at<uint2>(out, 0) = quad;
-        } else if (OUTPUT == Output::Paired) {
-            uint2 first = trade(x[0]), second = trade(x[1]);
-            if (row < task.rows) at<uint4>(out, 0) = {first.x, first.y, second.x, second.y};
-        } else {
-            FOR_UNROLLED (u32 half = 0; half < 2; half++)
-                FOR_UNROLLED (u32 i = 0; i < 2; i++) {
-                    u8* strip = out + half * 4 * STRIP_ROWS;
-                    if (OUTPUT == Output::Exact && row < task.rows && exists[half][i])
-                        at<float>(strip, 4 * i) = x[half][2 * i] + sums[half][4 * block + 2 * i + 1];
-                    if (OUTPUT == Output::Fast && row + i < task.rows && exists[half][0])
-                        at<float2>(strip, i * pitch) = {x[half][i], x[half][2 + i]};
-                }
+    template <class Ended>
+    DEVICE void multiply(float (&sums)[2][TOKENS / 2], const Pipeline<TOKENS>& stage, u32 rows, u32 warpgroup,
+                         bool adds, Ended ended) {
+        u32 lines = shared_address(stage.lines());
+        FOR_UNROLLED (u32 half = 0; half < 2; half++) {
+            u32 slot = 8 * warpgroup + 4 * half + warp_id() % 4;
+            decode(stage.plan.layout, stage.tiles() + slot * stage.plan.tile_bytes, weights[half]);
+            with_columns<TOKENS>(rows, [&](auto columns) {
+                wgmma_begin();
+                FOR_UNROLLED (u32 step = 0; step < STEPS; step++)
+                    wgmma<decltype(columns)::COUNT>(sums[half], weights[half][step], lines + 32 * step,
+                                                    adds || step > 0);
+                wgmma_commit();
+            });
+            wgmma_await<1>();
+            if (half == 0) ended();
         }
     }
-}
+};
 
-template <Output OUTPUT> DEVICE void multiply_tasks(const GemmParams& p, u32 tasks, u32 warpgroup) {
-    Pipeline pipeline;
-    u32 depth = p.input.depth.value;
-    Run run = run_of_task(p, blockIdx.x);
-    Sums sums = {};
-    FOR_ROLLED (u32 index = blockIdx.x; index < tasks; index += gridDim.x) {
-        HopperTask task(p, index, run);
-        run = run_of_task(p, min(index + gridDim.x, tasks - 1));
+template <class Method> DEVICE void multiply_tasks(const GemmParams& p, u32 warpgroup) {
+    Pipeline<Method::TOKENS> pipeline = {p.hopper};
+    Method method;
+    float sums[2][Method::TOKENS / 2] = {};
+    FOR_ROLLED (;;) {
+        HopperTask task = pipeline.await_task();
         // The shuffle tells the compiler that all lanes go the same way.
-        u32 columns = __shfl_sync(ALL_LANES, task.rows * p.input.planes, 0);
-        if (columns > 144) multiply<160>(sums, pipeline, depth, warpgroup);
-        else if (columns > 128) multiply<144>(sums, pipeline, depth, warpgroup);
-        else if (columns > 112) multiply<128>(sums, pipeline, depth, warpgroup);
-        else if (columns > 96) multiply<112>(sums, pipeline, depth, warpgroup);
-        else if (columns > 64) multiply<96>(sums, pipeline, depth, warpgroup);
-        else if (columns > 32) multiply<64>(sums, pipeline, depth, warpgroup);
-        else multiply<32>(sums, pipeline, depth, warpgroup);
-        store<OUTPUT>(p, task, warp_id() - 4, sums);
+        u32 rows = __shfl_sync(ALL_LANES, task.rows, 0), previous = 0;
+        if (rows == 0) break;
+        barrier_arrive(&control().taken);
+        FOR_ROLLED (u32 k = 0; k < p.input.depth.value; k++, previous = pipeline.stage, pipeline.advance()) {
+            barrier_await(&control().full[pipeline.stage], pipeline.lap);
+            fence_async_proxy();
+            method.multiply(sums, pipeline, rows, warpgroup, k > 0, [&] {
+                if (k > 0) release(previous);
+            });
+        }
+        wgmma_await<0>();
+        release(previous);
+        FOR_UNROLLED (u32 i = 0; i < Method::TOKENS / 2; i++) pin(sums[0][i]), pin(sums[1][i]);
+        store(p, task, warp_id() - 4, sums);
     }
 }
 
-template <Output OUTPUT> DEVICE void grouped_product(const GemmParams& p) {
-    if (threadIdx.x == 0) Pipeline::init();
+template <class Method> DEVICE void grouped_product(const GemmParams& p) {
+    if (threadIdx.x == 0) init_barriers();
     __syncthreads();
     begin();
-    u32 tasks = task_count(p), warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-    if (blockIdx.x >= tasks) return;
+    u32 warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
     if (warpgroup == 0) {
-        shrink_registers<88>();
-        fetch_tasks(p, tasks);
+        shrink_registers<56>();
+        if (warp_id() == COPYING_WARPS) claim_tasks(p);
+        else copy_tasks<Method::TOKENS>(p);
     } else {
-        grow_registers<208>();
-        multiply_tasks<OUTPUT>(p, tasks, warpgroup - 1);
+        grow_registers<224>();
+        multiply_tasks<Method>(p, warpgroup - 1);
     }
 }
 
-KERNEL(project, GemmParams, HOPPER_THREADS, 1) { grouped_product<Output::Fast>(p); }
-KERNEL(project_exactly, GemmParams, HOPPER_THREADS, 1) { grouped_product<Output::Exact>(p); }
-KERNEL(gate_up, GemmParams, HOPPER_THREADS, 1) { grouped_product<Output::Gated>(p); }
-KERNEL(down, GemmParams, HOPPER_THREADS, 1) { grouped_product<Output::Paired>(p); }
+KERNEL(gemm_in_place, GemmParams, HOPPER_THREADS, 1) { grouped_product<InPlace>(p); }
+KERNEL(gemm_decoded, GemmParams, HOPPER_THREADS, 1) { grouped_product<Decoded>(p); }

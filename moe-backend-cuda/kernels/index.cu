@@ -50,20 +50,11 @@ KERNEL(top_k, TopKParams, 1024) {
 }
 
 KERNEL(route, RouteParams, ROUTE_WARPS* WARP, 2) {
-    __shared__ Edge edges[MATVEC_EDGES];
-    let_next_launch_start();
-    u32 token = blockIdx.x * ROUTE_WARPS + warp_id();
     prefetch_floats(p.bias, p.expert_count);
-    await_earlier_launches();
-    if (p.logits && token < p.tokens) {
-        Edge edge = route_token(p, token, &at<u32>(shared_memory(), warp_id() * p.expert_count * 4));
-        u64 place = u64(token) * p.k + lane_id();
-        if (lane_id() < p.k) p.experts[place] = edge.index, p.weights[place] = edge.weight;
-        if (lane_id() < p.k && p.schedule) edges[place] = edge;
-    }
-    if (!p.logits && threadIdx.x < p.tokens * p.k)
-        edges[threadIdx.x] = {p.experts[threadIdx.x], p.weights[threadIdx.x]};
-    if (p.schedule) make_schedule(p, edges, at<Schedule>(p.schedule, 0));
+    begin();
+    u32 token = blockIdx.x * ROUTE_WARPS + warp_id(),
+        *scores = &at<u32>(shared_memory(), 4 * warp_id() * p.expert_count);
+    if (token < p.tokens) store_edge(p, token, route_token(p, token, scores));
 }
 
 // The first half of a stable counting sort: how many edges of each expert this block's chunk has.

@@ -65,6 +65,12 @@ DEVICE float fast_reciprocal(float x) {
     return x;
 }
 
+// Good to 2^-11.
+DEVICE float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Unlike fminf and fmaxf, these keep NaN.
 DEVICE float at_most(float x, float limit) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
@@ -169,8 +175,10 @@ template <u32 PENDING> DEVICE void wgmma_await() {
 // Keeps the compiler from reading a sum before the wait that precedes this.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
-// `d[64 x N] (+)= a[64 x 16] * b[N x 16]ᵀ`. Both operands are in shared memory, as swizzled lines from these addresses.
-template <u32 N> DEVICE void wgmma(float (&d)[HOPPER_TOKENS / 2], u32 a, u32 b, bool adds);
+// `d[64 x N] (+)= a[64 x 16] * b[N x 16]ᵀ`. An operand is an address of swizzled lines in shared memory; `a` can also
+// be in registers, as each warp's 16 rows are for mma.sync.
+template <u32 N> DEVICE void wgmma(float* d, u32 a, u32 b, bool adds);
+template <u32 N> DEVICE void wgmma(float* d, const u32 (&a)[4], u32 b, bool adds);
 
 DEVICE u64 swizzled_lines(u32 address) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_LINES_APART = u64(8 * LINE_BYTES / 16) << 32;
@@ -186,22 +194,43 @@ DEVICE u64 swizzled_lines(u32 address) {
 #define SUMS_128 SUMS_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define SUMS_144 SUMS_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define SUMS_160 SUMS_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define SUMS_176 SUMS_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define SUMS_192 SUMS_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
 #define BIND(i)                                                                                                        \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]),        \
         "+f"(d[i + 7])
-#define WGMMA(N, A, B, ADDS, ...)                                                                                      \
-    template <> DEVICE void wgmma<N>(float (&d)[HOPPER_TOKENS / 2], u32 a, u32 b, bool adds) {                         \
-        asm volatile("{.reg .pred adds; setp.ne.b32 adds, %" #ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N         \
-                     "k16.f32.bf16.bf16 {" SUMS_##N "}, %" #A ", %" #B ", adds, 1, 1, 0, 0;}"                          \
-                     : __VA_ARGS__                                                                                     \
-                     : "l"(swizzled_lines(a)), "l"(swizzled_lines(b)), "r"(u32(adds)));                                \
+#define BIND_32 BIND(0), BIND(8)
+#define BIND_64 BIND_32, BIND(16), BIND(24)
+#define BIND_96 BIND_64, BIND(32), BIND(40)
+#define BIND_112 BIND_96, BIND(48)
+#define BIND_128 BIND_112, BIND(56)
+#define BIND_144 BIND_128, BIND(64)
+#define BIND_160 BIND_144, BIND(72)
+#define BIND_176 BIND_160, BIND(80)
+#define BIND_192 BIND_176, BIND(88)
+#define WGMMA_TEXT(N, ADDS, OPERANDS, ORDER)                                                                           \
+    "{.reg .pred adds; setp.ne.b32 adds, %" #ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N                          \
+    "k16.f32.bf16.bf16 {" SUMS_##N "}, " OPERANDS ", adds, 1, 1, " ORDER ";}"
+// The numbers are those of the operands that follow the sums.
+#define WGMMA(N, ADDS, B, A0, A1, A2, A3)                                                                              \
+    template <> DEVICE void wgmma<N>(float* d, u32 a, u32 b, bool adds) {                                              \
+        asm volatile(WGMMA_TEXT(N, ADDS, "%" #A0 ", %" #B, "0, 0")                                                     \
+                     : BIND_##N                                                                                        \
+                     : "r"(u32(adds)), "l"(swizzled_lines(b)), "l"(swizzled_lines(a)));                                \
+    }                                                                                                                  \
+    template <> DEVICE void wgmma<N>(float* d, const u32(&a)[4], u32 b, bool adds) {                                   \
+        asm volatile(WGMMA_TEXT(N, ADDS, "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B, "0")                           \
+                     : BIND_##N                                                                                        \
+                     : "r"(u32(adds)), "l"(swizzled_lines(b)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));            \
     }
-WGMMA(32, 16, 17, 18, BIND(0), BIND(8))
-WGMMA(64, 32, 33, 34, BIND(0), BIND(8), BIND(16), BIND(24))
-WGMMA(96, 48, 49, 50, BIND(0), BIND(8), BIND(16), BIND(24), BIND(32), BIND(40))
-WGMMA(112, 56, 57, 58, BIND(0), BIND(8), BIND(16), BIND(24), BIND(32), BIND(40), BIND(48))
-WGMMA(128, 64, 65, 66, BIND(0), BIND(8), BIND(16), BIND(24), BIND(32), BIND(40), BIND(48), BIND(56))
-WGMMA(144, 72, 73, 74, BIND(0), BIND(8), BIND(16), BIND(24), BIND(32), BIND(40), BIND(48), BIND(56), BIND(64))
-WGMMA(160, 80, 81, 82, BIND(0), BIND(8), BIND(16), BIND(24), BIND(32), BIND(40), BIND(48), BIND(56), BIND(64), BIND(72))
+WGMMA(32, 16, 17, 18, 19, 20, 21)
+WGMMA(64, 32, 33, 34, 35, 36, 37)
+WGMMA(96, 48, 49, 50, 51, 52, 53)
+WGMMA(112, 56, 57, 58, 59, 60, 61)
+WGMMA(128, 64, 65, 66, 67, 68, 69)
+WGMMA(144, 72, 73, 74, 75, 76, 77)
+WGMMA(160, 80, 81, 82, 83, 84, 85)
+WGMMA(176, 88, 89, 90, 91, 92, 93)
+WGMMA(192, 96, 97, 98, 99, 100, 101)
 
 #endif

@@ -5,7 +5,8 @@
 // `16s + 8 * (j / 2) + 2t`. A lane's codes lie side by side, and scales follow the codes.
 //
 // A layout gives `fragment`, the pairs in bfloat16 without rounding. If it is `SCALED`, they are still to be multiplied
-// by `scales`. If it is `WIDE`, it has too many bits for that and gives `values` instead.
+// by `scales`. If a weight takes several `TERMS` of bfloat16, it gives `values` instead. Kernels read through
+// `Decoder`.
 #pragma once
 #include "batches.cuh"
 
@@ -30,7 +31,9 @@ struct Source {
 };
 
 struct Plain {
-    static constexpr bool SCALED = false, WIDE = false, ROTATED = false;
+    static constexpr u32 TERMS = 1;
+    // Products with `INTEGER` weights round their activations under either precision.
+    static constexpr bool SCALED = false, ROTATED = false, INTEGER = false;
 };
 
 // Swizzled lines, which wgmma reads in place. Line `g + 8h` is row `2g + h`.
@@ -55,8 +58,7 @@ struct Bf16 : Plain {
 };
 
 struct F16 : Plain {
-    static constexpr u32 BYTES = HALF_TILE_BYTES;
-    static constexpr bool WIDE = true;
+    static constexpr u32 BYTES = HALF_TILE_BYTES, TERMS = 2;
 
     DEVICE static void pack(const Source& from, u8* tile, u32 step, u32 j) {
         at<u32>(tile, 512 * step + 16 * from.lane + 4 * j) = from.pair<unsigned short>(step, j);
@@ -70,8 +72,7 @@ struct F16 : Plain {
 };
 
 struct F32 : Plain {
-    static constexpr u32 BYTES = F32_TILE_BYTES;
-    static constexpr bool WIDE = true;
+    static constexpr u32 BYTES = F32_TILE_BYTES, TERMS = 3;
 
     DEVICE static void pack(const Source& from, u8* tile, u32 step, u32 j) {
         u32 row = from.row(j), col = from.col(step, j);
@@ -117,8 +118,35 @@ template <u32 BITS> struct Codes {
     }
 };
 
-// q4, q6 and q8. A code put into the mantissa of 128.0 needs only a subtraction to become its value.
-template <u32 BITS> struct Tiled : Plain {
+// Unsigned codes. A code put into the mantissa of 128.0 needs only a subtraction to become its value.
+template <u32 BITS> struct Integers : Plain {
+    static constexpr u32 CODE_BYTES = 128 * BITS;
+    static constexpr bool INTEGER = true;
+
+    DEVICE static void put(u8* tile, u32 lane, u32 step, u32 j, u32 pair) {
+        if (BITS == 8) Codes<8>::put(tile, lane, step, j, pair ^ twice(0x80));
+        if (BITS < 8) Codes<4>::put(tile, lane, step, j, pair);
+        if (BITS == 6) Codes<2>::put(tile + Codes<4>::BYTES, lane, step, j, pair >> 4);
+    }
+
+    DEVICE static u32 difference(u32 mantissas, u32 offsets) {
+        return fma_bf16x2(mantissas | twice(BF16_128), twice(BF16_ONE), offsets | twice(BF16_SIGN | BF16_128));
+    }
+
+    // The mantissa holds seven bits. The eighth, a sign, turns the 128 that is subtracted into 256.
+    DEVICE static u32 from_signed_bytes(u32 pair) { return difference(pair & twice(0x7f), pair & twice(0x80)); }
+
+    // Two codes minus `zero`, which for eight bits is 128.
+    DEVICE static u32 get(const u8* tile, u32 lane, u32 step, u32 j, u32 zero) {
+        if (BITS == 8) return from_signed_bytes(Codes<8>::get(tile, lane, step, j));
+        u32 mantissas = Codes<4>::get(tile, lane, step, j) & twice(15);
+        if (BITS == 6) mantissas |= (Codes<2>::get(tile + Codes<4>::BYTES, lane, step, j) & twice(3)) << 4;
+        return difference(mantissas, twice(zero));
+    }
+};
+
+// q4, q6 and q8.
+template <u32 BITS> struct Tiled : Integers<BITS> {
     static constexpr u32 CODE_BYTES = 128 * BITS, BYTES = CODE_BYTES + 2 * STRIP_ROWS;
     static constexpr bool SCALED = true, ROTATED = true;
 
@@ -138,25 +166,12 @@ template <u32 BITS> struct Tiled : Plain {
         const u8* codes = from.p.codes + index * CODE_BYTES;
         u32 row = from.row(j) % STRIP_ROWS, input = from.col(step, j) % TILE_INPUTS;
         u32 pair = stored_code(codes, row, input) | stored_code(codes, row, input + 1) << 16;
-        if (BITS == 8) Codes<8>::put(tile, from.lane, step, j, pair ^ twice(0x80));
-        if (BITS < 8) Codes<4>::put(tile, from.lane, step, j, pair);
-        if (BITS == 6) Codes<2>::put(tile + Codes<4>::BYTES, from.lane, step, j, pair >> 4);
+        Tiled::put(tile, from.lane, step, j, pair);
         if (step + j == 0) tile[CODE_BYTES + from.lane] = from.p.scales[index * 2 * STRIP_ROWS + from.lane];
     }
 
     DEVICE static void fragment(const u8* tile, u32 lane, u32 step, u32 (&pairs)[4]) {
-        FOR_UNROLLED (u32 j = 0; j < 4; j++) {
-            u32 mantissa, offset;
-            if (BITS == 8) {
-                // The mantissa holds seven bits. The eighth, a sign, turns the 128 that is subtracted into 256.
-                u32 codes = Codes<8>::get(tile, lane, step, j);
-                mantissa = codes & twice(0x7f), offset = codes & twice(0x80);
-            } else {
-                mantissa = Codes<4>::get(tile, lane, step, j) & twice(15), offset = twice(1 << (BITS - 1));
-                if (BITS == 6) mantissa |= (Codes<2>::get(tile + Codes<4>::BYTES, lane, step, j) & twice(3)) << 4;
-            }
-            pairs[j] = fma_bf16x2(mantissa | twice(BF16_128), twice(BF16_ONE), offset | twice(BF16_SIGN | BF16_128));
-        }
+        FOR_UNROLLED (u32 j = 0; j < 4; j++) pairs[j] = Tiled::get(tile, lane, step, j, 1 << (BITS - 1));
     }
 
     DEVICE static float2 scales(const u8* tile, u32 lane) {
@@ -241,31 +256,61 @@ struct Mxfp4 : Plain {
 template <class L> constexpr bool IS_BF16 = false;
 template <> constexpr bool IS_BF16<Bf16> = true;
 
-// The weights that a lane's pairs stand for.
-template <class L> DEVICE void decode(const u8* tile, u32 lane, u32 step, float2 (&values)[4]) {
-    if constexpr (L::WIDE || IS_BF16<L>) {
-        L::values(tile, lane, step, values);
-    } else {
-        u32 pairs[4];
-        float2 scales = {1.0f, 1.0f};
-        L::fragment(tile, lane, step, pairs);
-        if constexpr (L::SCALED) scales = L::scales(tile, lane);
-        FOR_UNROLLED (u32 j = 0; j < 4; j++) {
-            float scale = j % 2 ? scales.y : scales.x;
-            values[j] = {from_bf16x2(pairs[j]).x * scale, from_bf16x2(pairs[j]).y * scale};
-        }
+// Run by a warp.
+template <class L> DEVICE void fetch_tile(u8* to, const u8* from) {
+    FOR_UNROLLED (u32 byte = 0; byte < L::BYTES; byte += 16 * WARP) {
+        bool is_inside = byte + 16 * WARP <= L::BYTES || byte + 16 * lane_id() < L::BYTES;
+        if (is_inside) copy_async(to + byte + 16 * lane_id(), from + byte + 16 * lane_id());
     }
 }
 
-// The same in bfloat16: term 0 is the nearest, and term 1 what that leaves out.
-template <class L> DEVICE void decode_term(const u8* tile, u32 lane, u32 step, u32 term, u32 (&pairs)[4]) {
-    if constexpr (L::WIDE || L::SCALED) {
-        float2 values[4];
-        decode<L>(tile, lane, step, values);
-        FOR_UNROLLED (u32 j = 0; j < 4; j++) pairs[j] = to_bf16x2(values[j].x, values[j].y);
-        if (term)
-            FOR_UNROLLED (u32 j = 0; j < 4; j++) pairs[j] = bf16x2_remainder(values[j].x, values[j].y, pairs[j]);
-    } else {
-        L::fragment(tile, lane, step, pairs);
+// Reads one lane's pairs of one tile.
+template <class L> struct Decoder {
+    const u8* tile;
+    u32 lane;
+    // Of the lane's two rows.
+    float2 scales = {1.0f, 1.0f};
+
+    DEVICE Decoder(const u8* tile, u32 lane) : tile(tile), lane(lane) {
+        if constexpr (L::SCALED) scales = L::scales(tile, lane);
     }
-}
+
+    // The weights. Lanes need not agree on the step or on the tile.
+    DEVICE void values(u32 step, float2 (&values)[4]) const {
+        if constexpr (L::TERMS > 1 || IS_BF16<L>) {
+            L::values(tile, lane, step, values);
+        } else {
+            u32 pairs[4];
+            L::fragment(tile, lane, step, pairs);
+            FOR_UNROLLED (u32 j = 0; j < 4; j++) {
+                float scale = j % 2 ? scales.y : scales.x;
+                values[j] = {from_bf16x2(pairs[j]).x * scale, from_bf16x2(pairs[j]).y * scale};
+            }
+        }
+    }
+
+    // Terms whose sum, times `scales`, is the weights. The largest is first.
+    DEVICE void terms(u32 step, u32 (&terms)[L::TERMS][4]) const {
+        if constexpr (L::TERMS > 1) {
+            float2 rest[4];
+            L::values(tile, lane, step, rest);
+            FOR_UNROLLED (u32 term = 0; term < L::TERMS; term++)
+                FOR_UNROLLED (u32 j = 0; j < 4; j++) terms[term][j] = take_bf16x2(rest[j].x, rest[j].y);
+        } else {
+            L::fragment(tile, lane, step, terms[0]);
+        }
+    }
+
+    // The weights, rounded once. A scale is applied in two terms, or all its weights would share its error.
+    DEVICE void rounded(u32 step, u32 (&pairs)[4]) const {
+        L::fragment(tile, lane, step, pairs);
+        if constexpr (L::SCALED)
+            FOR_UNROLLED (u32 j = 0; j < 4; j++) {
+                float scale = j % 2 ? scales.y : scales.x, same = scale;
+                u32 large = take_bf16x2(scale, same);
+                pairs[j] = fma_bf16x2(pairs[j], large, mul_bf16x2(pairs[j], to_bf16x2(scale, same)));
+            }
+    }
+};
+
+#include "blocks.cuh"

@@ -5,7 +5,7 @@
 // has ended wherever the addresses are known by then.
 #pragma once
 #include "activations.cuh"
-#include "layouts.cuh"
+#include "guess.cuh"
 #include "matvec_work.cuh"
 
 DEVICE u32 way_of(const MatvecParams& p, u32 task) { return task & ((1u << p.way_bits) - 1); }
@@ -48,11 +48,7 @@ template <class L, class W> struct Ring {
     // Replaces the oldest tile.
     DEVICE void fetch() {
         if (cursor.has_more(work, jobs, tasks)) {
-            const u8* from = cursor.take(1) + 16 * lane_id();
-            FOR_UNROLLED (u32 byte = 0; byte < L::BYTES; byte += 16 * WARP) {
-                bool is_inside = byte + 16 * WARP <= L::BYTES || byte + 16 * lane_id() < L::BYTES;
-                if (is_inside) copy_async(tiles + oldest + byte + 16 * lane_id(), from + byte);
-            }
+            fetch_tile<L>(tiles + oldest, cursor.take(1));
         } else if (!has_ended) {
             has_ended = true, work.after_last_fetch();
         }
@@ -121,20 +117,17 @@ template <class W> DEVICE Lines input_lines(const W& work, u8* staging, float* s
 // Adds one tile times one plane's line to `sums`.
 template <class L> DEVICE void multiply_tile(float (&sums)[4], const u8* tile, uint4 first, uint4 second) {
     u32 x[2 * STEPS] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-    // Two chains of instructions, each half as long.
-    float halves[2][4] = {};
-    FOR_UNROLLED (u32 term = 0; term < (L::WIDE ? 2 : 1); term++) {
-        u32 pairs[STEPS][4];
-        FOR_UNROLLED (u32 step = 0; step < STEPS; step++) {
-            if constexpr (L::WIDE) decode_term<L>(tile, lane_id(), step, term, pairs[step]);
-            else L::fragment(tile, lane_id(), step, pairs[step]);
-        }
-        FOR_UNROLLED (u32 step = 0; step < STEPS; step++)
-            mma_bf16(halves[step % 2], pairs[step], x[2 * step], x[2 * step + 1]);
+    Decoder<L> decoder(tile, lane_id());
+    // Two chains of instructions, each half as long. Small terms have their own, since the instruction truncates.
+    float chains[2][4] = {};
+    FOR_UNROLLED (u32 step = 0; step < STEPS; step++) {
+        u32 terms[L::TERMS][4];
+        decoder.terms(step, terms);
+        FOR_UNROLLED (u32 term = 0; term < L::TERMS; term++)
+            mma_bf16(chains[L::TERMS > 1 ? term > 0 : step % 2], terms[term], x[2 * step], x[2 * step + 1]);
     }
-    float2 scales = {1.0f, 1.0f};
-    if constexpr (L::SCALED) scales = L::scales(tile, lane_id());
-    FOR_UNROLLED (u32 i = 0; i < 4; i++) sums[i] += (halves[0][i] + halves[1][i]) * (i < 2 ? scales.x : scales.y);
+    FOR_UNROLLED (u32 i = 0; i < 4; i++)
+        sums[i] += (chains[0][i] + chains[1][i]) * (i < 2 ? decoder.scales.x : decoder.scales.y);
 }
 
 // Shared memory is the header, two sets of slots, the rings, and the staged input.
@@ -142,10 +135,10 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
     W work = {{p, at<MatvecHeader>(shared_memory(), 0)}};
     work.start();
     if (W::MAY_NORMALIZE && blockIdx.x >= p.job_blocks) {
+        u32 row = blockIdx.x - p.job_blocks, norm_end = p.job_blocks + p.input.rows;
+        if (blockIdx.x >= norm_end) return guess_experts(p, blockIdx.x - norm_end, gridDim.x - norm_end);
         await_earlier_launches();
-        FOR_ROLLED (u32 row = blockIdx.x - p.job_blocks; row < p.input.rows; row += gridDim.x - p.job_blocks)
-            normalize_row(p.add_norm, row);
-        return;
+        return normalize_row(p.add_norm, row);
     }
     u32 jobs = work.jobs(), tasks = work.units() << p.way_bits, g = lane_id() / 4, t = lane_id() % 4;
     u32 set_floats = p.slots * STRIP_ROWS, ring_bytes = (Ring<L, W>::SHALLOW * L::BYTES) << p.is_deep;
@@ -153,8 +146,10 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
     u8* rings = &at<u8>(sets + 2 * set_floats, 0);
     Ring<L, W> ring = {work, jobs, tasks, ring_bytes, rings + warp_id() * ring_bytes, {blockIdx.x, warp_id()}};
     ring.fill();
-    if (!W::WAITS_TO_START) await_earlier_launches();
+    work.after_first_fetches();
+    u32 guess = W::MAY_NORMALIZE ? guess_to_prefetch(p.guess) : NONE;
     Lines lines = input_lines(work, rings + MATVEC_WARPS * ring_bytes, sets + set_floats);
+    if (guess != NONE) prefetch_guess(p.guess, guess);
 
     FOR_ROLLED (u32 job = blockIdx.x, set = 0; job < jobs; job += p.job_blocks, set ^= set_floats) {
         FOR_ROLLED (u32 task = warp_id(); task < tasks; task += MATVEC_WARPS) {
@@ -167,8 +162,9 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
                 const u8* tile = ring.await_oldest();
                 FOR_ROLLED (u32 plane = 1;; plane++) {
                     multiply_tile<L>(sums, tile, first, second);
-                    if (plane == p.input.planes) break;
-                    first = read<uint4>(line, lines.plane_pitch), second = read<uint4>(line, lines.plane_pitch + 16);
+                    if (L::INTEGER || plane == p.input.planes) break;
+                    const u8* next = line + plane * lines.plane_pitch;
+                    first = read<uint4>(next, 0), second = read<uint4>(next, 16);
                 }
                 __syncwarp();
                 ring.fetch();

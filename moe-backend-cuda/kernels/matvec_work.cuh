@@ -3,8 +3,9 @@
 // Work comes in *jobs*, each giving 16 outputs per token. A job has *units*, which are strips to multiply. A unit is
 // cut along its inputs into *ways*, whose sums go to neighbouring *slots* in shared memory.
 #pragma once
+#include "ahead.cuh"
 #include "norm.cuh"
-#include "schedule.cuh"
+#include "route.cuh"
 
 struct MatvecHeader {
     Schedule schedule;
@@ -46,19 +47,17 @@ DEVICE float bias_of(const Part& part, u32 expert, u32 row) {
 }
 
 struct Work {
-    static constexpr bool MAY_NORMALIZE = false, WAITS_TO_START = false;
+    static constexpr bool MAY_NORMALIZE = false;
     const MatvecParams& p;
     MatvecHeader& header;
 
     DEVICE u32 first_row() const { return 0; }
     DEVICE u32 rows() const { return p.input.rows; }
-    DEVICE void after_last_fetch() const {}
+    DEVICE void after_first_fetches() const { await_earlier_launches(); }
 
-    DEVICE void load_schedule() const {
-        if (threadIdx.x < SCHEDULE_BYTES / 16)
-            at<uint4>(&header.schedule, 16 * threadIdx.x) =
-                __ldcg(reinterpret_cast<const uint4*>(p.schedule) + threadIdx.x);
-        __syncthreads();
+    // Keeps memory busy while this launch ends and the next starts.
+    DEVICE void after_last_fetch() const {
+        if (matrix_ahead(p.next) == 0) prefetch_share(p.next, 0, 0);
     }
 };
 
@@ -104,13 +103,35 @@ struct Projection : Work {
 
 // The gated activations of each row of the schedule. A job is a strip of gate and of up, for one group.
 struct GateUp : Work {
-    static constexpr bool WAITS_TO_START = true;
-
+    // Every block routes for itself, which is quicker than waiting for another launch to do so.
     DEVICE void start() const {
+        const RouteParams& route = p.route;
+        if (blockIdx.x == 0) prefetch_floats(route.bias, route.expert_count);
         await_earlier_launches();
-        // Not before: the down product reads the schedule without waiting for this launch to end.
+        // The slots and the rings are not in use yet.
+        Edge* edges = &at<Edge>(shared_memory(), MATVEC_HEADER_BYTES);
+        if (route.logits && warp_id() < route.tokens) {
+            u32* scores = &at<u32>(edges + MATVEC_EDGES, 4 * warp_id() * route.expert_count);
+            Edge edge = route_token(route, warp_id(), scores);
+            if (lane_id() < route.k) edges[warp_id() * route.k + lane_id()] = edge;
+            if (blockIdx.x == 0) store_edge(route, warp_id(), edge);
+        }
+        if (!route.logits && threadIdx.x < route.tokens * route.k)
+            edges[threadIdx.x] = {route.experts[threadIdx.x], route.weights[threadIdx.x]};
+        make_schedule(route, edges, header.schedule);
+        __syncthreads();
+    }
+
+    // The down product reads the schedule without waiting for this launch to end, so it must not start earlier.
+    DEVICE void after_first_fetches() const {
+        if (blockIdx.x == gridDim.x - 1) {
+            if (threadIdx.x < SCHEDULE_BYTES / 16) {
+                at<uint4>(p.route.schedule, 16 * threadIdx.x) = read<uint4>(&header.schedule, 16 * threadIdx.x);
+                __threadfence();
+            }
+            __syncthreads();
+        }
         let_next_launch_start();
-        load_schedule();
     }
 
     DEVICE Schedule::Group group(u32 job) const { return header.schedule.groups[job / p.strips]; }
@@ -125,14 +146,9 @@ struct GateUp : Work {
         return {p.parts[unit].tiles, u64(group(job).expert) * p.strips.value + job % p.strips};
     }
 
-    // Keeps memory busy while this launch ends and the next starts.
     DEVICE void after_last_fetch() const {
-        u64 byte = u64(blockIdx.x * MATVEC_WARPS + warp_id()) * p.down_bytes_ahead;
-        u32 group = 0;
-        FOR_ROLLED (; byte >= p.down_bytes && group < header.schedule.group_count; group++) byte -= p.down_bytes;
-        if (group == header.schedule.group_count || byte + p.down_bytes_ahead > p.down_bytes || lane_id() > 0) return;
-        if (p.down_bytes_ahead)
-            prefetch(p.parts[2].tiles + header.schedule.groups[group].expert * p.down_bytes + byte, p.down_bytes_ahead);
+        u32 group = matrix_ahead(p.next);
+        if (group < header.schedule.group_count) prefetch_share(p.next, 0, header.schedule.groups[group].expert);
     }
 
     DEVICE void finish(u32 job, u32 column, JobSums sums) const {
@@ -149,7 +165,10 @@ struct GateUp : Work {
 struct Down : Work {
     DEVICE void start() const {
         let_next_launch_start();
-        load_schedule();
+        if (threadIdx.x < SCHEDULE_BYTES / 16)
+            at<uint4>(&header.schedule, 16 * threadIdx.x) =
+                __ldcg(reinterpret_cast<const uint4*>(p.route.schedule) + threadIdx.x);
+        __syncthreads();
     }
 
     DEVICE u32 jobs() const { return p.strips.value; }
@@ -172,7 +191,8 @@ struct Down : Work {
     DEVICE void finish(u32 job, u32 token, JobSums sums) const {
         const Part& part = p.parts[0];
         u32 row = job * STRIP_ROWS + sums.row;
-        if (token >= p.tokens || row >= part.rows) return;
-        at<float>(part.out, 4 * (u64(token) * part.rows + row)) = sums.total(token * p.k, header.schedule.terms[token]);
+        if (token >= p.route.tokens || row >= part.rows) return;
+        at<float>(part.out, 4 * (u64(token) * part.rows + row)) =
+            sums.total(token * p.route.k, header.schedule.terms[token]);
     }
 };

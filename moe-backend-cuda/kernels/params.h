@@ -18,11 +18,19 @@ constexpr u32 Q6_TILE_BYTES = 768 + 32;
 constexpr u32 NIBBLE_TILE_BYTES = 512 + 32;
 constexpr u32 FP8_TILE_BYTES = 1024 + 16;
 constexpr u32 FP8_ROWS_TILE_BYTES = 1024 + 64;
+// What a tile of GGUF blocks has besides its codes: eight bytes for each row, and a `BlockKind`.
+constexpr u32 BLOCK_FACTOR_BYTES = 128 + 16;
 // One tile's worth of a row of activations, in bfloat16.
 constexpr u32 LINE_BYTES = 2 * TILE_INPUTS;
 // Matrices that one launch can apply to the same input.
 constexpr u32 MAX_PARTS = 3;
 
+// The bfloat16 values whose sum is an f32.
+constexpr u32 EXACT_PLANES = 3;
+
+// See layouts.cuh.
+enum class Layout : u32 { F32, F16, Bf16, Q4, Q6, Q8, Fp8, Fp8Rows, Mxfp4, Blocks4, Blocks6, Blocks8 };
+enum class FactorForm : u32 { Halves, StepsOf32, StepsOf16, NibblesOf16 };
 enum class UnaryKind : u32 { Affine, Clamp, Exp, Ln, Sqrt, Tanh, Sigmoid, Softplus, Relu, Gelu, SigmoidGated };
 enum class BinaryKind : u32 { Add, Sub, Mul, Div, Greater };
 enum class ScoreKind : u32 { Logit, Softmax, Sigmoid, SqrtSoftplus };
@@ -149,7 +157,7 @@ constexpr u32 ROUTE_MAX_EXPERTS = 512;
 constexpr u32 MATVEC_EDGES = 128;
 constexpr u32 SCHEDULE_BYTES = 16 * MATVEC_EDGES + 32;
 
-// Without `logits`, the edges are given. With `schedule`, they are sorted into it.
+// In a matvec, the edges are sorted into `schedule`. Without `logits`, they are given.
 // Without groups, `group_count` is zero.
 struct RouteParams {
     const float* logits;
@@ -210,7 +218,15 @@ struct CutParams {
     u32 cols;
 };
 
-// One matrix as moe-core stores it, and where its tiles go.
+// How the codes and factors of GGUF blocks are read. `zero` is the code that stands for nothing.
+struct BlockKind {
+    FactorForm form;
+    u32 zero;
+    u32 is_nonlinear;
+};
+
+// One matrix as moe-core stores it, and where its tiles go. Of GGUF blocks, each code has a byte, and `scales` has
+// the factors of each row and tile.
 struct PackParams {
     const u8* codes;
     const u8* scales;
@@ -219,6 +235,7 @@ struct PackParams {
     u32 cols;
     u32 block_rows;
     u32 block_cols;
+    BlockKind blocks;
 };
 
 struct LookupParams {
@@ -231,8 +248,8 @@ struct LookupParams {
     u32 cols;
 };
 
-// The input of a product, and its bfloat16 form `[planes, rows, depth]` in lines. A second plane holds what rounding
-// left out of the first. Lines are in the order of the inputs, or `by_lane` as a matvec reads them.
+// The input of a product, and its bfloat16 form `[planes, rows, depth]` in lines. Each further plane holds what
+// rounding left out of those before. Lines are in the order of the inputs, or `by_lane` as a matvec reads them.
 struct Activations {
     const float* x;
     u8* lines;
@@ -271,21 +288,41 @@ constexpr u32 MATVEC_HEADER_BYTES = SCHEDULE_BYTES + 96;
 // Keeps staged rows in different banks.
 constexpr u32 MATVEC_ROW_PADDING = 16;
 
-// Without `input.lines`, each block converts the input itself, after `add_norm` if that has a branch; one more block
-// then stores the results of `add_norm`. A warp prefetches `tiles_ahead` tiles beyond its ring at the start. At the
-// end of gate and up, it prefetches `down_bytes_ahead` of part 2, whose matrices are `down_bytes` apart.
+// Gate and up.
+constexpr u32 AHEAD_PARTS = 2;
+
+// Weights that a later launch reads. The warps of a matvec ask L2 for a share each, matrix after matrix.
+struct Ahead {
+    const u8* tiles[AHEAD_PARTS];
+    u64 matrix_bytes;
+    Divisor shares;
+    u32 share_bytes;
+};
+
+constexpr u32 GUESSES_BYTES = 4 * (1 + WARP + ROUTE_MAX_EXPERTS);
+
+// See guess.cuh. A launch with `gate.tiles` makes the guesses, and one with `ahead.share_bytes` prefetches their gate and up.
+struct GuessParams {
+    struct Guesses* guesses;
+    Part gate;
+    const float* norm_weight;
+    Ahead ahead;
+    u32 count;
+};
+
+// Without `input.lines`, each block converts the input itself, after `add_norm` if that has a branch. After the
+// `job_blocks`, one block for each row then stores the results of `add_norm`, and any others guess. A warp prefetches
+// `tiles_ahead` tiles beyond its ring at the start, and its share of `next` at the end.
 struct MatvecParams {
     Activations input;
     NormParams add_norm;
-    const u8* schedule;
+    RouteParams route;
     Part parts[MAX_PARTS];
     Gating gating;
     Divisor strips;
-    u64 down_bytes;
-    u32 down_bytes_ahead;
+    Ahead next;
+    GuessParams guess;
     u32 tiles_ahead;
-    u32 tokens;
-    u32 k;
     u32 job_blocks;
     u32 way_bits;
     u32 slots;
@@ -295,15 +332,33 @@ struct MatvecParams {
 constexpr u32 GEMM_WARPS = 4;
 constexpr u32 GEMM_TOKENS = 128;
 constexpr u32 GEMM_SHARED_BYTES = 96 * 1024;
+constexpr u32 EXACT_TOKENS = 32;
 constexpr u32 HOPPER_WARPS = 8;
 constexpr u32 HOPPER_THREADS = 384;
-constexpr u32 HOPPER_TOKENS = 160;
-constexpr u32 HOPPER_SHARED_BYTES = 209 * 1024;
+constexpr u32 HOPPER_TOKENS = 192;
+// Fewer, to leave registers for the decoded weights.
+constexpr u32 HOPPER_PACKED_TOKENS = 160;
+constexpr u32 HOPPER_MAX_STAGES = 8;
+// Swizzled lines start at multiples of this, and the barriers take as much.
+constexpr u32 HOPPER_ALIGNMENT = 1024;
+
+// A block's ring in shared memory. Blocks claim tasks by counting up `claims`, which is zero before and after.
+struct HopperPlan {
+    u32* claims;
+    Layout layout;
+    u32 tile_bytes;
+    u32 stage_bytes;
+    u32 stages;
+    u32 claim_lead;
+};
 
 // Row `r` of the product is of input row `tokens[r]`, or `r`. With `is_gated`, parts 0 and 1 are gate and up.
 // `blocks` counts the groups of strips that one batch is multiplied by. Rows in bfloat16 are padded to whole lines.
+// An exact product reads `input.x`. If `spare` has lines, it also converts that for a later product.
 struct GemmParams {
     Activations input;
+    Activations spare;
+    HopperPlan hopper;
     const u32* tokens;
     Batches batches;
     Part parts[MAX_PARTS];
@@ -366,6 +421,22 @@ constexpr u32 FLASH_ROW_PADDING = 16;
 constexpr u32 FLASH_MERGE_PITCH = FLASH_VALUES + 8;
 constexpr u32 FLASH_MERGE_BYTES = ATTENTION_WARPS * 16 * FLASH_MERGE_PITCH * 4;
 
+// A cache with an entry for each `ratio` tokens, and the page table of those tokens.
+struct Entries {
+    Cache cache;
+    const u32* pages;
+    u32 ratio;
+};
+
+// The keys of a sparse attention: `kept` of `all` that are `chosen`, or else every one; then `window` of `recent`.
+struct Sparse {
+    Entries all;
+    Entries recent;
+    const u32* chosen;
+    u32 kept;
+    u32 window;
+};
+
 // With several splits, each leaves unnormalised sums in `partials`, and its largest score and mass in `peaks`.
 struct AttentionParams {
     const float* q;
@@ -378,6 +449,9 @@ struct AttentionParams {
     float* peaks;
     Cache keys;
     Cache values;
+    Sparse sparse;
+    const float* bias;
+    u32 bias_cols;
     u32 tokens;
     u32 heads;
     u32 value_width;
@@ -388,4 +462,77 @@ struct AttentionParams {
     SpanKind span;
     float scale;
     float soft_cap;
+};
+
+constexpr u32 SELECT_THREADS = 1024;
+
+// For the rows from `first_row`. `scores` has `pitch` values for each.
+struct SelectParams {
+    const float* q;
+    const float* weights;
+    const u32* starts;
+    const u32* positions;
+    float* scores;
+    u32* ids;
+    Entries entries;
+    u32 first_row;
+    u32 heads;
+    u32 sequences;
+    u32 table_pages;
+    u32 pitch;
+    u32 k;
+};
+
+// `state` is `[slot_count, state_len]`.
+struct Recurrence {
+    const u32* starts;
+    const u32* positions;
+    const u32* slots;
+    float* state;
+    u32 state_len;
+    u32 slot_count;
+    u32 sequences;
+    u32 tokens;
+};
+
+struct ConvParams {
+    Recurrence recurrence;
+    const float* x;
+    const float* taps;
+    float* out;
+    u32 channels;
+    u32 tap_count;
+};
+
+constexpr u32 DELTA_THREADS = 128;
+// Of one head's state, that a block keeps in registers.
+constexpr u32 DELTA_COLUMNS = 32;
+constexpr u32 DELTA_MAX_WIDTH = 256;
+
+struct DeltaParams {
+    Recurrence recurrence;
+    const float* q;
+    const float* k;
+    const float* v;
+    const float* decay;
+    const float* strength;
+    float* out;
+    u32 key_heads;
+    u32 width;
+    u32 heads;
+    u32 value_width;
+};
+
+struct PoolParams {
+    Recurrence recurrence;
+    const float* values;
+    const float* scores;
+    const float* bias;
+    const u32* slots;
+    float* out;
+    u32* entry_slots;
+    u32* entry_positions;
+    u32 ratio;
+    u32 pieces;
+    u32 width;
 };

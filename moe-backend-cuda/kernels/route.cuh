@@ -88,3 +88,8 @@ DEVICE Edge route_token(const RouteParams& p, u32 token, u32* shared) {
     if (p.weighting != WeightingKind::Score) weight /= warp_reduce(has_edge ? weight : 0.0f, Sum()) + 1e-20f;
     return {edge.index, weight * p.scale};
 }
+
+DEVICE void store_edge(const RouteParams& p, u32 token, Edge edge) {
+    u64 place = u64(token) * p.k + lane_id();
+    if (lane_id() < p.k) p.experts[place] = edge.index, p.weights[place] = edge.weight;
+}

@@ -85,3 +85,28 @@ KERNEL(to_lines, Activations, 1024) {
     u64 pitch = u64(p.depth.value) * LINE_BYTES;
     convert_rows(p, p.x, p.rows, {p.lines, pitch, p.rows * pitch}, blockIdx.x, gridDim.x);
 }
+
+// Rotates lines in place. A thread takes a quarter of a line, so only two of the six rounds need a shuffle.
+KERNEL(rotate_lines, Activations, 1024) {
+    begin();
+    u64 quarter = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+    bool exists = quarter / 4 < u64(p.rows) * p.depth.value;
+    struct alignas(16) Quarter {
+        u32 pairs[8];
+    } held = exists ? read<Quarter>(p.lines, 32 * quarter) : Quarter{};
+    float x[16];
+    FOR_UNROLLED (u32 i = 0; i < 8; i++)
+        x[2 * i] = 0.125f * from_bf16x2(held.pairs[i]).x, x[2 * i + 1] = 0.125f * from_bf16x2(held.pairs[i]).y;
+    FOR_UNROLLED (u32 span = 1; span < 16; span *= 2)
+        FOR_UNROLLED (u32 i = 0; i < 16; i++) {
+            if (i & span) continue;
+            float difference = x[i] - x[i | span];
+            x[i] += x[i | span], x[i | span] = difference;
+        }
+    FOR_UNROLLED (u32 span = 1; span < 4; span *= 2) {
+        float sign = lane_id() & span ? -1.0f : 1.0f;
+        FOR_UNROLLED (u32 i = 0; i < 16; i++) x[i] = __shfl_xor_sync(ALL_LANES, x[i], span) + sign * x[i];
+    }
+    FOR_UNROLLED (u32 i = 0; i < 8; i++) held.pairs[i] = to_bf16x2(x[2 * i], x[2 * i + 1]);
+    if (exists) at<Quarter>(p.lines, 32 * quarter) = held;
+}

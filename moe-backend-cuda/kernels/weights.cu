@@ -1,5 +1,5 @@
 // Every kernel that reads weights, for the layout that the macro LAYOUT names.
-#include "gemm.cuh"
+#include "exact.cuh"
 #include "matvec.cuh"
 
 // A warp packs a tile.
@@ -25,7 +25,7 @@ KERNEL(lookup, LookupParams, 1024) {
         const u8* tile = p.tiles + (u64(id / STRIP_ROWS) * depth + place.col / TILE_INPUTS) * LAYOUT::BYTES;
         FOR_UNROLLED (u32 half = 0; half < 2; half++) {
             float2 pairs[4];
-            decode<LAYOUT>(tile, id % STRIP_ROWS / 2 * 4 + quad % 2 * 2 + half, quad / 4, pairs);
+            Decoder<LAYOUT>(tile, id % STRIP_ROWS / 2 * 4 + quad % 2 * 2 + half).values(quad / 4, pairs);
             float2 pair = quad & 2 ? (id % 2 ? pairs[3] : pairs[2]) : (id % 2 ? pairs[1] : pairs[0]);
             x.v[2 * half] = pair.x, x.v[2 * half + 1] = pair.y;
         }
@@ -36,6 +36,7 @@ KERNEL(lookup, LookupParams, 1024) {
 
 // Two blocks' registers fit on a multiprocessor, so that small launches can wait beside a large one.
 KERNEL(matvec_project, MatvecParams, MATVEC_WARPS* WARP, 2) { matvec<LAYOUT, Projection>(p); }
-KERNEL(matvec_gate_up, MatvecParams, MATVEC_WARPS* WARP, 2) { matvec<LAYOUT, GateUp>(p); }
+KERNEL(matvec_gate_up, MatvecParams, MATVEC_WARPS* WARP, 1) { matvec<LAYOUT, GateUp>(p); }
 KERNEL(matvec_down, MatvecParams, MATVEC_WARPS* WARP, 2) { matvec<LAYOUT, Down>(p); }
 KERNEL(gemm, GemmParams, GEMM_WARPS* WARP, 2) { multiply_batch<LAYOUT>(p); }
+KERNEL(gemm_exact, GemmParams, GEMM_WARPS* WARP, 2) { multiply_exactly<LAYOUT>(p); }

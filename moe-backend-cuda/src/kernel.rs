@@ -1,8 +1,8 @@
 //! The shipped PTX, and the description of one launch.
 
-use std::borrow::Cow;
+use std::{any::Any, borrow::Cow};
 
-use crate::{params::Params, weight::Layout};
+use crate::params::{Layout, Params};
 
 /// One file of PTX. The driver compiles it when it is first needed, and caches the result on disk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -11,6 +11,8 @@ pub enum Module {
     Index,
     Heads,
     Attention,
+    Select,
+    Recurrent,
     Sample,
     Hopper,
     Weights(Layout),
@@ -29,6 +31,8 @@ impl Module {
             Self::Index => ptx!("index"),
             Self::Heads => ptx!("heads"),
             Self::Attention => ptx!("attention"),
+            Self::Select => ptx!("select"),
+            Self::Recurrent => ptx!("recurrent"),
             Self::Sample => ptx!("sample"),
             Self::Hopper => ptx!("hopper"),
             Self::Weights(Layout::F32) => ptx!("weights_f32"),
@@ -40,6 +44,9 @@ impl Module {
             Self::Weights(Layout::Fp8) => ptx!("weights_fp8"),
             Self::Weights(Layout::Fp8Rows) => ptx!("weights_fp8rows"),
             Self::Weights(Layout::Mxfp4) => ptx!("weights_mxfp4"),
+            Self::Weights(Layout::Blocks4) => ptx!("weights_blocks4"),
+            Self::Weights(Layout::Blocks6) => ptx!("weights_blocks6"),
+            Self::Weights(Layout::Blocks8) => ptx!("weights_blocks8"),
         };
         // A few instructions are all that differ, so one file serves both targets.
         if overlaps { ptx.replace(".target sm_80", ".target sm_90").replace("//sm_90 ", "").into() } else { ptx.into() }
@@ -85,4 +92,10 @@ pub struct Launch {
     pub params: Box<dyn Params>,
     /// Whether it may start while earlier launches run. The kernel then waits for them itself.
     pub overlaps: bool,
+}
+
+impl Launch {
+    pub fn params_mut<P: Params>(&mut self) -> Option<&mut P> {
+        (&mut *self.params as &mut dyn Any).downcast_mut()
+    }
 }

@@ -9,6 +9,7 @@
 //! }
 //! ```
 
+mod blocks;
 mod driver;
 mod kernel;
 mod launches;
@@ -59,6 +60,8 @@ impl Cuda {
             // Older plans keep their scratch memory, so it grows in steps. First it is let go, to make room.
             *scratch = Arc::new(self.gpu.alloc(0)?);
             *scratch = Arc::new(self.gpu.alloc(needed + needed / 4).or_else(|_| self.gpu.alloc(needed))?);
+            // It starts with counters, which kernels expect at zero.
+            scratch.clear()?;
         }
     }
 }

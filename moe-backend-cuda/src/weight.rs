@@ -1,29 +1,18 @@
 //! Weights on the device: every format is repacked into tiles of 16 rows by 64 inputs, as `kernels/layouts.cuh` says.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
-use moe_core::{DType, Format, HostMatrix, Result, Tensor, format::Bits};
+use moe_core::{
+    DType, Format, HostMatrix, Result, Tensor,
+    format::{Bits, gguf::Kind},
+};
 
 use crate::{
+    blocks,
     driver::{Gpu, Memory},
     kernel::{Grid, Launch, Module},
     params::*,
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Layout {
-    F32,
-    F16,
-    Bf16,
-    Q4,
-    Q6,
-    Q8,
-    /// One scale for a tile.
-    Fp8,
-    /// One scale for each row of a tile.
-    Fp8Rows,
-    Mxfp4,
-}
 
 impl Layout {
     fn new(format: Format, cols: usize) -> Self {
@@ -39,9 +28,12 @@ impl Layout {
             Format::Fp8 { block_cols, .. } if block_cols < cols && block_cols % TILE_INPUTS as usize != 0 => Self::F32,
             Format::Fp8 { block_rows, .. } if block_rows % STRIP_ROWS as usize == 0 => Self::Fp8,
             Format::Fp8 { .. } => Self::Fp8Rows,
-            Format::Mxfp4 => Self::Mxfp4,
-            // These blocks have no kernels, and f32 alone holds their values exactly.
-            Format::Gguf(_) => Self::F32,
+            Format::Mxfp4 | Format::Gguf(Kind::MXFP4) => Self::Mxfp4,
+            Format::Gguf(kind) => match kind.layout().bits {
+                ..=4 => Self::Blocks4,
+                5 | 6 => Self::Blocks6,
+                _ => Self::Blocks8,
+            },
         }
     }
 
@@ -57,6 +49,11 @@ impl Layout {
         matches!(self, Self::Q4 | Self::Q6 | Self::Q8)
     }
 
+    /// Such weights allow 8-bit activations under either precision.
+    pub fn is_integer(self) -> bool {
+        self.is_rotated() || matches!(self, Self::Blocks4 | Self::Blocks6 | Self::Blocks8)
+    }
+
     pub fn tile_bytes(self) -> u32 {
         match self {
             Self::F32 => F32_TILE_BYTES,
@@ -66,6 +63,9 @@ impl Layout {
             Self::Q8 => Q8_TILE_BYTES,
             Self::Fp8 => FP8_TILE_BYTES,
             Self::Fp8Rows => FP8_ROWS_TILE_BYTES,
+            Self::Blocks4 => 512 + BLOCK_FACTOR_BYTES,
+            Self::Blocks6 => 768 + BLOCK_FACTOR_BYTES,
+            Self::Blocks8 => 1024 + BLOCK_FACTOR_BYTES,
         }
     }
 
@@ -81,21 +81,32 @@ impl Layout {
     }
 }
 
+/// The codes and the scales that the `pack` kernel reads.
+fn packable(matrix: &HostMatrix, layout: Layout) -> [Cow<'_, [u8]>; 2] {
+    match matrix.format() {
+        Format::Gguf(Kind::MXFP4) => blocks::to_mxfp4(matrix).map(Cow::from),
+        Format::Gguf(kind) => blocks::unpack(matrix, kind).map(Cow::from),
+        Format::Fp8 { .. } if layout == Layout::F32 => {
+            [matrix.decode().iter().flat_map(|value| value.to_le_bytes()).collect(), Cow::default()]
+        }
+        _ => [matrix.codes(), matrix.scales()].map(|bytes| Cow::from(&bytes[..])),
+    }
+}
+
 /// Uploads and packs matrices of one shape and format. Those that share their bytes are uploaded once.
 pub fn load(gpu: &Arc<Gpu>, matrices: &[HostMatrix]) -> Result<Memory> {
     let Some(first) = matrices.first() else { return gpu.alloc(0) };
     let (layout, shape) = (Layout::new(first.format(), first.cols()), [first.rows(), first.cols()]);
     let [rows, cols] = [crate::index(shape[0])?, crate::index(shape[1])?];
-    let is_widened = layout == Layout::F32 && first.format() != Format::F32;
     let [block_rows, block_cols] = match first.format() {
         Format::Fp8 { block_rows, block_cols } => [block_rows.min(shape[0]) as u32, block_cols.min(shape[1]) as u32],
         _ => [rows, cols],
     };
     let stride = layout.matrix_bytes(shape);
-    let scales_at = if is_widened { 4 * shape[0] * shape[1] } else { first.codes().len() }.next_multiple_of(16);
     let tiles = gpu.alloc(stride.saturating_mul(matrices.len()))?;
-    let staging = gpu.alloc(scales_at + first.scales().len())?;
+    let blocks = if let Format::Gguf(kind) = first.format() { blocks::describe(kind) } else { BlockKind::default() };
 
+    let mut staging = gpu.alloc(0)?;
     let mut packed = HashMap::new();
     for (slot, matrix) in matrices.iter().enumerate() {
         let original = *packed.entry((matrix.codes().as_ptr(), matrix.scales().as_ptr())).or_insert(slot);
@@ -103,12 +114,16 @@ pub fn load(gpu: &Arc<Gpu>, matrices: &[HostMatrix]) -> Result<Memory> {
             tiles.repeat(original * stride, slot * stride, stride)?;
             continue;
         }
-        let matrix = if is_widened { &HostMatrix::from_f32(matrix.decode().view())? } else { matrix };
-        staging.write(0, matrix.codes())?;
-        staging.write(scales_at, matrix.scales())?;
+        let [codes, scales] = packable(matrix, layout);
+        let scales_at = codes.len().next_multiple_of(16);
+        if staging.len() < scales_at + scales.len() {
+            staging = gpu.alloc(scales_at + scales.len())?;
+        }
+        staging.write(0, &codes)?;
+        staging.write(scales_at, &scales)?;
         let (codes, tiles) = (staging.address(), tiles.address() + (slot * stride) as u64);
         let scales = codes + scales_at as u64;
-        gpu.launch(&[layout.pack(PackParams { codes, scales, tiles, rows, cols, block_rows, block_cols })])?;
+        gpu.launch(&[layout.pack(PackParams { codes, scales, tiles, rows, cols, block_rows, block_cols, blocks })])?;
     }
     gpu.synchronize()?;
     Ok(tiles)

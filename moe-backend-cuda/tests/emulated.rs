@@ -28,8 +28,10 @@ fn hopper_passes_the_conformance_suite() {
 
 /// Only these cases take other kernels on Ampere, which has no wgmma.
 #[test]
-fn ampere_passes_the_fast_bf16_cases() {
-    moe_conformance::run(&open(AMPERE).unwrap(), "bf16/fast").assert_passed();
+fn ampere_passes_the_fast_cases() {
+    for filter in ["bf16/fast", "-groups"] {
+        moe_conformance::run(&open(AMPERE).unwrap(), filter).assert_passed();
+    }
 }
 
 #[test]
@@ -37,14 +39,34 @@ fn shapes_at_the_kernels_edges_match_the_reference() {
     for device in [HOPPER, AMPERE].map(|ordinal| open(ordinal).unwrap()) {
         shapes::ragged_experts(&device, 1);
         shapes::tall_projection(&device, 1);
+        shapes::guessed_experts(&device, 1);
         shapes::transformer(&device, 1);
         shapes::wide_sampling(&device, 1);
     }
 }
 
 #[test]
+fn exact_products_keep_the_bits_of_f32() {
+    shapes::exact_products(&open(HOPPER).unwrap(), 1);
+}
+
+#[test]
+fn specialized_ops_match_on_long_sequences() {
+    let device = open(HOPPER).unwrap();
+    shapes::long_recurrences(&device, 1);
+    shapes::selected_attention(&device, 1);
+}
+
+#[test]
 fn tiny_checkpoints_match_transformers() {
-    for (name, step_tokens) in [("qwen3_moe", 512), ("qwen3_moe", 1), ("granitemoeshared", 13), ("mixtral", 5)] {
+    for (name, step_tokens) in [
+        ("qwen3_moe", 512),
+        ("qwen3_moe", 1),
+        ("granitemoeshared", 13),
+        ("mixtral", 5),
+        ("qwen3_next", 512),
+        ("deepseek_v32", 13),
+    ] {
         let folder = Path::new("../fixtures").join(name);
         let expected: serde_json::Value =
             serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();

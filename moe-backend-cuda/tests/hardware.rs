@@ -47,3 +47,23 @@ fn transformer() {
 fn wide_sampling() {
     on_gpu(|device| shapes::wide_sampling(device, SCALE));
 }
+
+#[test]
+fn exact_products() {
+    on_gpu(|device| shapes::exact_products(device, SCALE));
+}
+
+#[test]
+fn guessed_experts() {
+    on_gpu(|device| shapes::guessed_experts(device, SCALE));
+}
+
+#[test]
+fn long_recurrences() {
+    on_gpu(|device| shapes::long_recurrences(device, SCALE));
+}
+
+#[test]
+fn selected_attention() {
+    on_gpu(|device| shapes::selected_attention(device, SCALE));
+}

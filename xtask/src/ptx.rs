@@ -7,8 +7,9 @@ use cudarc::nvrtc::{self, CompileError, CompileOptions};
 
 use crate::process::root;
 
-const SOURCES: [&str; 6] = ["rows", "index", "heads", "attention", "sample", "hopper"];
-const LAYOUTS: [&str; 9] = ["F32", "F16", "Bf16", "Q4", "Q6", "Q8", "Fp8", "Fp8Rows", "Mxfp4"];
+const SOURCES: [&str; 8] = ["rows", "index", "heads", "attention", "select", "recurrent", "sample", "hopper"];
+const LAYOUTS: [&str; 12] =
+    ["F32", "F16", "Bf16", "Q4", "Q6", "Q8", "Fp8", "Fp8Rows", "Mxfp4", "Blocks4", "Blocks6", "Blocks8"];
 /// Another compiler gives other bytes, and may need a newer driver.
 const COMPILER: &str = "V12.4.127";
 const INSTALL: &str = "run `pip install nvidia-cuda-nvrtc-cu12==12.4.127` and add its `lib` folder to LD_LIBRARY_PATH";
@@ -44,7 +45,12 @@ impl Module {
     /// A `compute_` architecture stops at PTX; an `sm_` one also assembles it.
     fn compile(&self, architecture: &str) -> Result<String> {
         let kernels = root().join("moe-backend-cuda/kernels");
-        let flags = ["--std=c++17".into(), format!("-arch={architecture}"), format!("-I{}", kernels.display())];
+        let flags = [
+            "--std=c++17".into(),
+            "-default-device".into(),
+            format!("-arch={architecture}"),
+            format!("-I{}", kernels.display()),
+        ];
         let options = flags.into_iter().chain(self.define.clone()).collect();
         let options = CompileOptions { options, name: Some(self.source.clone()), ..Default::default() };
         let compiled = nvrtc::compile_ptx_with_opts(fs::read_to_string(kernels.join(&self.source))?, options);

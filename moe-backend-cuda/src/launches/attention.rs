@@ -13,7 +13,7 @@ use crate::{
 
 const _: () = assert!(PAGE_TOKENS as usize == moe_core::PAGE_TOKENS);
 
-fn cache(tensor: &Tensor) -> Cache {
+pub fn cache(tensor: &Tensor) -> Cache {
     let kind = match tensor.dtype() {
         DType::Cache(CacheType::F16) => CacheKind::F16,
         DType::Cache(CacheType::Q8) => CacheKind::Q8,
@@ -32,6 +32,36 @@ fn heads(x: &Tensor, to: &Tensor) -> Heads {
 fn rotation(Rotary { angles, pairing, start }: &Rotary) -> HeadsParams {
     let (pairs, is_adjacent) = (angles.cols() as u32 / 2, *pairing == Pairing::Adjacent);
     HeadsParams { angles: address(angles), pairs, start: *start as u32, is_adjacent, ..Default::default() }
+}
+
+/// The bytes between staged rows.
+pub fn flash_pitch(width: u32) -> usize {
+    2 * width as usize + FLASH_ROW_PADDING as usize
+}
+
+/// What every kind of attention has.
+pub fn attention_params(
+    q: &Tensor,
+    [keys, values]: [&Tensor; 2],
+    sequences: &Sequences,
+    out: &Tensor,
+) -> AttentionParams {
+    let Sequences { starts, positions, pages } = sequences;
+    AttentionParams {
+        q: address(q),
+        starts: address(starts),
+        positions: address(positions),
+        pages: address(pages),
+        out: address(out),
+        keys: cache(keys),
+        values: cache(values),
+        tokens: q.shape()[0] as u32,
+        heads: q.shape()[1] as u32,
+        value_width: out.cols() as u32,
+        sequences: pages.rows() as u32,
+        table_pages: pages.cols() as u32,
+        ..Default::default()
+    }
 }
 
 impl Builder {
@@ -72,9 +102,9 @@ impl Builder {
         self.launch((Module::Heads, "finish_heads"), grid, params);
     }
 
-    pub(super) fn attention(&mut self, op::Attention { q, keys, values, sequences, scoring, out }: &op::Attention) {
-        let (Sequences { starts, positions, pages }, Scoring { scale, soft_cap, sinks, span }) = (sequences, scoring);
-        if out.is_empty() || pages.rows() == 0 {
+    pub(super) fn attention(&mut self, op: &op::Attention, bias: Option<&Tensor>) {
+        let op::Attention { q, keys, values, sequences, scoring: Scoring { scale, soft_cap, sinks, span }, out } = op;
+        if out.is_empty() || sequences.pages.rows() == 0 {
             return;
         }
         let (span, span_size) = match *span {
@@ -82,64 +112,63 @@ impl Builder {
             Span::Window(size) => (SpanKind::Window, size.try_into().unwrap_or(u32::MAX)),
             Span::Chunk(size) => (SpanKind::Chunk, size.try_into().unwrap_or(u32::MAX)),
         };
-        let mut params = AttentionParams {
-            q: address(q),
-            starts: address(starts),
-            positions: address(positions),
-            pages: address(pages),
+        let params = AttentionParams {
             sinks: optional(sinks),
-            out: address(out),
-            keys: cache(keys),
-            values: cache(values.as_ref().unwrap_or(keys)),
-            tokens: q.shape()[0] as u32,
-            heads: q.shape()[1] as u32,
-            value_width: out.cols() as u32,
-            sequences: pages.rows() as u32,
-            table_pages: pages.cols() as u32,
+            bias: bias.map_or(0, address),
+            bias_cols: bias.map_or(0, |bias| bias.cols() as u32),
             span_size,
             span,
             scale: *scale,
             soft_cap: soft_cap.unwrap_or(0.0),
-            ..Default::default()
+            ..attention_params(q, [keys, values.as_ref().unwrap_or(keys)], sequences, out)
         };
-        let (name, mut grid) = self.flash_grid(&params).unwrap_or_else(|| {
-            let floats = ATTENTION_WARPS as usize * (q.cols() + out.cols() + WARP as usize);
-            let blocks = (q.rows() as u32).div_ceil(ATTENTION_WARPS);
-            ("attend_plainly", Grid::new(blocks, ATTENTION_WARPS * WARP).with_shared(4 * floats))
-        });
+        let rows = params.tokens * (params.heads / params.keys.heads);
+        let (name, run) =
+            if rows / 16 <= params.sequences { ("flash_decode", 16) } else { ("flash_prefill", 16 * ATTENTION_WARPS) };
+        let flash = self.flash_grid(&params, rows / run + params.sequences, run).filter(|_| bias.is_none());
+        let tiles = params.table_pages.min(span_size.div_ceil(PAGE_TOKENS) + 1);
+        self.attend(flash.map(|grid| (name, grid)), "attend_plainly", tiles, sequences, params);
+    }
 
-        // Pages are split until every multiprocessor has two blocks.
-        let seen_pages = params.table_pages.min(span_size.div_ceil(PAGE_TOKENS) + 1);
+    /// Launches `flash` or else `plain`, for rows that see at most `tiles` tiles of keys.
+    pub(super) fn attend(
+        &mut self,
+        flash: Option<(&'static str, Grid)>,
+        plain: &'static str,
+        tiles: u32,
+        Sequences { starts, positions, pages }: &Sequences,
+        mut params: AttentionParams,
+    ) {
+        let queries = params.tokens * params.heads;
+        let (name, mut grid) = flash.unwrap_or_else(|| {
+            let floats =
+                ATTENTION_WARPS as usize * (params.keys.width as usize + (params.value_width + 2 * WARP) as usize);
+            (plain, Grid::new(queries.div_ceil(ATTENTION_WARPS), ATTENTION_WARPS * WARP).with_shared(4 * floats))
+        });
+        // Keys are split until every multiprocessor has two blocks.
         let wanted = 2 * self.limits.multiprocessors / grid.blocks[0].saturating_mul(grid.blocks[1]);
-        params.splits = wanted.min(seen_pages).clamp(1, ATTENTION_MAX_SPLITS);
+        params.splits = wanted.min(tiles).clamp(1, ATTENTION_MAX_SPLITS);
         grid.blocks[2] = params.splits;
         if params.splits > 1 {
-            params.partials = self.reserve(4 * params.splits as usize * out.len());
-            params.peaks = self.reserve(8 * params.splits as usize * out.rows());
+            params.partials = self.reserve(4 * (params.splits * queries) as usize * params.value_width as usize);
+            params.peaks = self.reserve(8 * (params.splits * queries) as usize);
         }
         self.may_overlap &= [starts, positions, pages].iter().all(|layout| !self.written.contains(&layout.buffer_id()));
         self.launch((Module::Attention, name), grid, params);
         if params.splits > 1 {
-            self.launch(
-                (Module::Attention, "merge_splits"),
-                Grid::new(q.rows() as u32, ATTENTION_WARPS * WARP),
-                params,
-            );
+            self.launch((Module::Attention, "merge_splits"), Grid::new(queries, ATTENTION_WARPS * WARP), params);
         }
     }
 
-    /// The tensor-core kernel for this attention, if one fits.
-    fn flash_grid(&self, params: &AttentionParams) -> Option<(&'static str, Grid)> {
-        let AttentionParams { keys, value_width, tokens, heads, sequences, .. } = *params;
-        let rows = tokens * (heads / keys.heads);
-        let (name, run) =
-            if rows / 16 <= sequences { ("flash_decode", 16) } else { ("flash_prefill", 16 * ATTENTION_WARPS) };
-        let pitch = |width: u32| 2 * width as usize + FLASH_ROW_PADDING as usize;
-        let shared = PAGE_TOKENS as usize * pitch(FLASH_VALUES) + (PAGE_TOKENS + run) as usize * pitch(keys.width);
-        let blocks = [rows / run + sequences, keys.heads * value_width.div_ceil(FLASH_VALUES), 1];
+    /// The grid of a tensor-core kernel that takes `runs` runs of `run` rows, if that fits.
+    pub(super) fn flash_grid(&self, params: &AttentionParams, runs: u32, run: u32) -> Option<Grid> {
+        let AttentionParams { keys, value_width, .. } = *params;
+        let shared =
+            PAGE_TOKENS as usize * flash_pitch(FLASH_VALUES) + (PAGE_TOKENS + run) as usize * flash_pitch(keys.width);
+        let blocks = [runs, keys.heads * value_width.div_ceil(FLASH_VALUES), 1];
         let grid = Grid { blocks, threads: ATTENTION_WARPS * WARP, shared: 0 }
             .with_shared(shared.max(FLASH_MERGE_BYTES as usize));
         let fits = keys.width % 16 == 0 && value_width % 16 == 0 && grid.shared <= self.limits.shared_per_block;
-        (fits && keys.kind != CacheKind::F32 && blocks[1] <= u16::MAX.into()).then_some((name, grid))
+        (fits && keys.kind != CacheKind::F32 && blocks[1] <= u16::MAX.into()).then_some(grid)
     }
 }

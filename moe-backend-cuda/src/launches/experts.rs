@@ -1,20 +1,24 @@
 //! The experts' fused op: two matvecs for a few tokens; otherwise a sort, two grouped GEMMs and the weighted sum.
 
-use moe_core::op::{self, ExpertGlu, GluWeights, Precision};
+use moe_core::{
+    CheckedOp, Op, Tensor,
+    op::{self, ExpertGlu, GluWeights, Precision},
+};
 
 use super::{
     Builder, address,
     index::route_params,
     matvec::{Matvec, strips},
-    product::activations,
+    product::{activations, input_of},
     rows::as_sigmoid_gated,
 };
-use crate::{params::*, weight::Layout};
+use crate::{
+    kernel::{Grid, Module},
+    params::*,
+};
 
-/// One block routes them. Beyond this, experts often have several groups of eight tokens, which each read the weights.
+/// A warp routes each. Beyond this, experts often have several groups of eight tokens, which each read the weights.
 const MOST_MATVEC_TOKENS: usize = ROUTE_WARPS as usize;
-/// What each warp of gate and up asks L2 for when it has fetched its last tile.
-const DOWN_BYTES_AHEAD: u32 = 4096;
 
 pub fn supports(GluWeights { gate, up, down: _, gating }: &GluWeights) -> bool {
     Layout::of(&gate.weight) == Layout::of(&up.weight) && as_sigmoid_gated(gating.activation).is_some()
@@ -22,6 +26,18 @@ pub fn supports(GluWeights { gate, up, down: _, gating }: &GluWeights) -> bool {
 
 fn is_few(op: &ExpertGlu) -> bool {
     op.x.rows() <= MOST_MATVEC_TOKENS && (1..=MATVEC_EDGES as usize).contains(&op.experts.len())
+}
+
+/// If the next ops route and then take `x` to the experts' GEMM, the lines that this reads.
+pub fn input_after_gate(x: &Tensor, next: &[CheckedOp]) -> Option<Activations> {
+    let [route, experts, ..] = next else { return None };
+    let (Op::Route(_), Op::ExpertGlu(op)) = (&**route, &**experts) else { return None };
+    let input = input_of(&op.x, Layout::of(&op.glu.gate.weight), op.precision);
+    (is_same(x, &op.x) && !is_few(op) && input.planes == 1).then_some(input)
+}
+
+fn is_same(a: &Tensor, b: &Tensor) -> bool {
+    (a.buffer_id(), a.cols()) == (b.buffer_id(), b.cols())
 }
 
 /// What both paths need of an op.
@@ -42,7 +58,7 @@ impl Builder {
         Products {
             layouts,
             inputs: [
-                activations(address(x), [x.rows(), x.cols()], layouts[0], *precision),
+                input_of(x, layouts[0], *precision),
                 activations(0, [experts.len(), down.weight.cols()], layouts[1], *precision),
             ],
             gate_up: [self.part(gate), self.part(up), Part::default()],
@@ -61,12 +77,11 @@ impl Builder {
         self.experts_by_matvec(op, RouteParams { experts, weights, tokens, expert_count, k, ..Default::default() });
     }
 
-    /// Routes in the launch that sorts the edges, if the ops are small enough.
+    /// Routes in the first matvec, if the ops are small enough.
     pub(super) fn routed_experts(&mut self, route: &op::Route, op: &ExpertGlu) -> bool {
-        let same = |a: &moe_core::Tensor, b: &moe_core::Tensor| (a.buffer_id(), a.cols()) == (b.buffer_id(), b.cols());
         let fits = is_few(op)
-            && same(&route.experts, &op.experts)
-            && same(&route.weights, &op.weights)
+            && is_same(&route.experts, &op.experts)
+            && is_same(&route.weights, &op.weights)
             && route.logits.cols() == op.glu.gate.dims()[0];
         if fits {
             self.experts_by_matvec(op, route_params(route));
@@ -81,20 +96,13 @@ impl Builder {
         (gate_up[0].out, down[0].out) = (hidden.x, address(&op.out));
 
         route.schedule = self.reserve(SCHEDULE_BYTES as usize);
-        self.launch_route(route);
+        self.guess_experts(&route, &gate_up, layouts[0].matrix_bytes([hidden.width, input.width].map(|n| n as usize)));
 
-        let RouteParams { schedule, tokens, k, .. } = route;
+        let tokens = route.tokens;
         let groups = edges.min(route.expert_count.max(edges.div_ceil(MATVEC_TOKENS)));
-        let common = MatvecParams { schedule, tokens, k, ..Default::default() };
-        let params = MatvecParams {
-            input,
-            parts: [gate_up[0], gate_up[1], down[0]],
-            gating,
-            strips: strips(&gate_up[..1]),
-            down_bytes: layouts[1].matrix_bytes([op.out.cols(), hidden.width as usize]) as u64,
-            down_bytes_ahead: DOWN_BYTES_AHEAD,
-            ..common
-        };
+        let common = MatvecParams { route, ..Default::default() };
+        let next = Ahead::of_down(down[0].tiles, layouts[1].matrix_bytes([op.out.cols(), hidden.width as usize]));
+        let params = MatvecParams { input, parts: gate_up, gating, strips: strips(&gate_up[..1]), next, ..common };
         let (jobs, terms) = (groups * params.strips.value, 2 * edges.min(MATVEC_TOKENS));
         self.matvec(Matvec { layout: layouts[0], name: "matvec_gate_up", params, jobs, units: 2, terms, rows: tokens });
         let params = MatvecParams { input: hidden, parts: down, strips: strips(&down), ..common };
@@ -115,13 +123,13 @@ impl Builder {
             return self.combine_rows(&op.weights, &op.out, CombineParams::default());
         }
         let Products { layouts, inputs: [input, mut hidden], mut gate_up, mut down, gating } = self.products(op);
-        let (input, edges, experts) = (self.convert(input), op.experts.len(), op.glu.gate.dims()[0]);
+        let (input, edges, experts) = (self.gemm_input(input), op.experts.len(), op.glu.gate.dims()[0]);
         let row_bytes = |form: &Activations, encoding| match encoding {
             Encoding::F32 => 4 * form.width as usize,
             Encoding::Bf16 | Encoding::PairedBf16 => form.depth.value as usize * LINE_BYTES as usize,
         };
-        // The first product writes the second one's lines itself, unless they need a rotation or a second plane.
-        let hidden_encoding = if hidden.planes == 1 && !hidden.rotates { Encoding::Bf16 } else { Encoding::F32 };
+        // The first product writes the second one's lines itself, unless that is exact.
+        let hidden_encoding = if hidden.planes == 1 { Encoding::Bf16 } else { Encoding::F32 };
         let encoding = if op.precision == Precision::Fast { Encoding::PairedBf16 } else { Encoding::F32 };
         let y_pitch = row_bytes(&input, encoding);
         gate_up[0].out = self.reserve(edges * row_bytes(&hidden, hidden_encoding));
@@ -140,13 +148,14 @@ impl Builder {
         let first = self.plan_gemm(layouts[0], first);
         let mut second =
             self.plan_gemm(layouts[1], GemmParams { input: hidden, parts: down, encoding, ..Default::default() });
-        let batches = self.batches(hidden.rows, experts, first.most_rows().min(second.most_rows()));
+        let batches = self.batches(hidden.rows, experts, first.most_rows.min(second.most_rows));
         self.sort(&op.experts, experts, SortParams { tokens, rows, batches, ..Default::default() });
         self.gemm(first, batches);
-        if hidden_encoding == Encoding::F32 {
-            hidden = self.convert(Activations { x: gate_up[0].out, ..hidden });
-        } else {
-            hidden.lines = gate_up[0].out;
+        *(if hidden_encoding == Encoding::F32 { &mut hidden.x } else { &mut hidden.lines }) = gate_up[0].out;
+        if hidden.rotates {
+            // A thread takes a quarter of a line.
+            let grid = Grid::new(hidden.line_count().div_ceil(64) as u32, 256);
+            self.launch((Module::Rows, "rotate_lines"), grid, hidden);
         }
         second.params.input = hidden;
         self.gemm(second, batches);

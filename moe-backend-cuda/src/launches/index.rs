@@ -9,7 +9,6 @@ use super::{Builder, address, optional};
 use crate::{
     kernel::{Grid, Module},
     params::*,
-    weight::Layout,
 };
 
 /// Each block of a sort reads the counts of all the others.
@@ -91,15 +90,11 @@ impl Builder {
 
     pub(super) fn route(&mut self, op: &op::Route) {
         let params = route_params(op);
-        self.launch_route(params);
+        let grid = Grid::new(params.tokens.div_ceil(ROUTE_WARPS), ROUTE_WARPS * WARP);
+        let shared = 4 * ROUTE_WARPS * params.expert_count;
+        self.launch((Module::Index, "route"), grid.with_shared(shared as usize), params);
         // The experts can use the lines that the gate's product made.
         self.converted = self.inherited.filter(|input| input.x != params.experts && input.x != params.weights);
-    }
-
-    pub(super) fn launch_route(&mut self, params: RouteParams) {
-        let shared = if params.logits == 0 { 0 } else { 4 * ROUTE_WARPS * params.expert_count };
-        let grid = Grid::new(params.tokens.div_ceil(ROUTE_WARPS), ROUTE_WARPS * WARP);
-        self.launch((Module::Index, "route"), grid.with_shared(shared as usize), params);
     }
 
     pub(super) fn group(&mut self, op::Group { experts: edges, groups }: &op::Group) {

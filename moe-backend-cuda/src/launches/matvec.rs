@@ -5,10 +5,9 @@ use crate::{
     driver::Limits,
     kernel::{Grid, Module},
     params::*,
-    weight::Layout,
 };
 
-/// Beyond this many bytes of lines, one launch that converts the input beats each block converting it.
+/// Beyond this many bytes of lines in a plane, one launch that converts the input beats each block converting it.
 const MOST_STAGED_BYTES: u32 = 40 * 1024;
 /// What a warp asks L2 for beyond its ring, to keep memory busy until the block's input is ready.
 const BYTES_AHEAD: u32 = 4096;
@@ -67,7 +66,8 @@ impl Builder {
     pub(super) fn staged_bytes(&self, matvec: &Matvec) -> Option<u32> {
         let input = &matvec.params.input;
         let pitch = input.depth.value.checked_mul(LINE_BYTES)?.checked_add(MATVEC_ROW_PADDING)?;
-        let room = MOST_STAGED_BYTES.min(self.limits.shared_per_block - FIXED_SHARED_BYTES - matvec.least_shared());
+        let room = self.limits.shared_per_block.saturating_sub(FIXED_SHARED_BYTES + matvec.least_shared());
+        let room = room.min(MOST_STAGED_BYTES.saturating_mul(input.planes));
         pitch.checked_mul(matvec.rows * input.planes).filter(|&bytes| bytes <= room)
     }
 
@@ -99,6 +99,9 @@ impl Builder {
         let tiles_ahead = BYTES_AHEAD / matvec.layout.tile_bytes();
         let params =
             MatvecParams { job_blocks, way_bits, slots: matvec.terms << way_bits, is_deep, tiles_ahead, ..params };
+        if matvec.name == "matvec_project" {
+            self.prefetch_earlier(matvec.layout, &params);
+        }
         self.launch(
             (Module::Weights(matvec.layout), matvec.name),
             Grid { blocks, threads: MATVEC_WARPS * WARP, shared },

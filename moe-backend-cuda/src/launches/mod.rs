@@ -1,11 +1,14 @@
 //! Turns ops into launches: chooses kernels and grids, places scratch memory, and fuses neighbours.
 
+mod ahead;
 mod attention;
 mod experts;
 mod index;
 mod matvec;
 mod product;
+mod recurrent;
 mod rows;
+mod sparse;
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -17,14 +20,24 @@ use moe_core::{
 use crate::{
     driver::{Gpu, Limits, Memory},
     kernel::{Grid, Kernel, Launch},
-    params::{Activations, Params},
+    params::{Activations, GUESSES_BYTES, Params},
     unsupported,
 };
+
+/// Scratch memory starts with what outlasts an op: the count of claimed tasks, and then the guesses.
+const GUESSES_AT: u64 = 256;
+const LASTING_BYTES: usize = (GUESSES_AT as usize + GUESSES_BYTES as usize).next_multiple_of(256);
 
 pub fn supports(op: &Op) -> bool {
     match op {
         Op::Route(route) => index::supports_route(route),
         Op::ExpertGlu(op) => experts::supports(&op.glu),
+        Op::DeltaRule(op) => recurrent::supports_delta_rule(op),
+        Op::CausalConv(_)
+        | Op::PoolBlocks(_)
+        | Op::SelectEntries(_)
+        | Op::SparseAttention(_)
+        | Op::BiasedAttention(_) => true,
         _ => !op.is_specialized(),
     }
 }
@@ -44,7 +57,7 @@ pub fn of(gpu: &Arc<Gpu>, scratch: u64, mut ops: &[CheckedOp]) -> Result<(Vec<La
     };
     let mut needed = 0;
     while !ops.is_empty() {
-        (builder.used, builder.inherited) = (0, builder.converted.take());
+        (builder.used, builder.inherited) = (LASTING_BYTES, builder.converted.take());
         let done;
         (done, ops) = ops.split_at(builder.add(ops)?);
         builder.written.extend(done.iter().flat_map(|op| buffers(op, |access| access != Access::Read)));
@@ -140,7 +153,9 @@ impl Builder {
             Op::Norm(op) => self.norm(op),
             Op::AddNorm(op) => self.add_norm(op),
             Op::MatMul(op) => self.matmul(op),
-            Op::Project(op::Project { x, parts, precision }) => self.project(x, parts, *precision),
+            Op::Project(op::Project { x, parts, precision }) => {
+                self.project(x, parts, *precision, experts::input_after_gate(x, &ops[1..]));
+            }
             Op::Gather(op) => self.gather(op)?,
             Op::Take(op) => self.take(op),
             Op::Put(op) => self.put(op),
@@ -154,7 +169,13 @@ impl Builder {
             Op::Rope(op) => self.rope(op),
             Op::Store(op) => self.store(op),
             Op::RotateStore(op) => self.rotate_store(op),
-            Op::Attention(op) => self.attention(op),
+            Op::Attention(op) => self.attention(op, None),
+            Op::BiasedAttention(op::BiasedAttention { attention, bias }) => self.attention(attention, Some(bias)),
+            Op::SelectEntries(op) => self.select_entries(op),
+            Op::SparseAttention(op) => self.sparse_attention(op),
+            Op::CausalConv(op) => self.causal_conv(op),
+            Op::DeltaRule(op) => self.delta_rule(op),
+            Op::PoolBlocks(op) => self.pool_blocks(op),
             specialized => unreachable!("`check` refuses {}", specialized.name()),
         }
         Ok(1)

@@ -9,17 +9,17 @@ use super::{Builder, address, matvec::Matvec, optional, rows::add_norm_params};
 use crate::{
     kernel::{Grid, Kernel, Module},
     params::*,
-    weight::Layout,
 };
 
 /// Up to here, a product too small to give every multiprocessor a GEMM task goes through the matvec, eight rows a time.
 const MOST_MATVEC_ROWS: u32 = 32;
+/// How many stages before the end of its copies a block claims its next task. Claiming takes three trips to L2.
+const CLAIM_LEAD: u32 = 4;
 
 /// `[rows, width]` f32 values at `x`, as the input of weights in `layout`.
 pub fn activations(x: u64, [rows, width]: [usize; 2], layout: Layout, precision: Precision) -> Activations {
     let (rows, width) = (rows as u32, width as u32);
-    // Rotated weights allow 8-bit activations under either precision.
-    let planes = if precision == Precision::Exact && !layout.is_rotated() { 2 } else { 1 };
+    let planes = if precision == Precision::Exact && !layout.is_integer() { EXACT_PLANES } else { 1 };
     Activations {
         x,
         rows,
@@ -31,7 +31,14 @@ pub fn activations(x: u64, [rows, width]: [usize; 2], layout: Layout, precision:
     }
 }
 
-fn input_of(x: &Tensor, layout: Layout, precision: Precision) -> Activations {
+impl Activations {
+    /// In one plane.
+    pub fn line_count(&self) -> usize {
+        self.rows as usize * self.depth.value as usize
+    }
+}
+
+pub fn input_of(x: &Tensor, layout: Layout, precision: Precision) -> Activations {
     activations(address(x), [x.rows(), x.cols()], layout, precision)
 }
 
@@ -39,12 +46,8 @@ fn input_of(x: &Tensor, layout: Layout, precision: Precision) -> Activations {
 pub struct Gemm {
     kernel: Kernel,
     pub params: GemmParams,
-}
-
-impl Gemm {
-    pub fn most_rows(&self) -> u32 {
-        (if self.kernel.0 == Module::Hopper { HOPPER_TOKENS } else { GEMM_TOKENS }) / self.params.input.planes
-    }
+    /// Of a batch.
+    pub most_rows: u32,
 }
 
 impl Builder {
@@ -65,13 +68,19 @@ impl Builder {
         Part { tiles, ..part }
     }
 
+    fn reserve_lines(&mut self, input: Activations) -> Activations {
+        Activations { lines: self.reserve(input.line_count() * (input.planes * LINE_BYTES) as usize), ..input }
+    }
+
+    /// `input` as a GEMM reads it. An exact one splits the values itself.
+    pub(super) fn gemm_input(&mut self, input: Activations) -> Activations {
+        if input.planes == 1 { self.convert(input) } else { input }
+    }
+
     /// Gives `input` its lines in scratch memory.
-    pub(super) fn convert(&mut self, mut input: Activations) -> Activations {
-        let lines = input.rows as usize * input.depth.value as usize;
-        input.lines = self.reserve(lines * (input.planes * LINE_BYTES) as usize);
-        let serves =
-            |had: &Activations| had.planes >= input.planes && Activations { planes: input.planes, ..*had } == input;
-        self.converted = self.inherited.take().filter(serves).or_else(|| {
+    pub(super) fn convert(&mut self, input: Activations) -> Activations {
+        let (input, lines) = (self.reserve_lines(input), input.line_count());
+        self.converted = self.inherited.take().filter(|had| *had == input).or_else(|| {
             // A thread converts a quad of three lines at a time.
             self.launch((Module::Rows, "to_lines"), Grid::over((lines * TILE_INPUTS as usize / 4).div_ceil(3)), input);
             Some(input)
@@ -82,22 +91,34 @@ impl Builder {
     /// Chooses the kernel for `params`, which has all but its batches.
     pub(super) fn plan_gemm(&self, layout: Layout, mut params: GemmParams) -> Gemm {
         let rows_are = |multiple| params.parts.iter().all(|part| part.rows % multiple == 0);
-        let on_hopper = match (params.encoding, params.is_gated, params.input.planes) {
-            (Encoding::F32, false, 2) => Some("project_exactly"),
-            (Encoding::F32, false, 1) if rows_are(2) => Some("project"),
-            (Encoding::Bf16, true, 1) if rows_are(TILE_INPUTS) => Some("gate_up"),
-            (Encoding::PairedBf16, false, 1) if rows_are(TILE_INPUTS) => Some("down"),
-            _ => None,
+        let fits_hopper = match (params.encoding, params.is_gated) {
+            (Encoding::F32, false) => rows_are(2),
+            (Encoding::Bf16, true) | (Encoding::PairedBf16, false) => rows_are(TILE_INPUTS),
+            _ => false,
         };
-        let (kernel, warps) = match on_hopper.filter(|_| self.limits.has_wgmma() && layout == Layout::Bf16) {
-            Some(name) => ((Module::Hopper, name), HOPPER_WARPS),
-            None => ((Module::Weights(layout), "gemm"), GEMM_WARPS),
+        let (kernel, warps, most_rows) = match layout {
+            _ if params.input.planes > 1 => ((Module::Weights(layout), "gemm_exact"), GEMM_WARPS, EXACT_TOKENS),
+            _ if !fits_hopper || !self.limits.has_wgmma() || matches!(layout, Layout::F32 | Layout::F16) => {
+                ((Module::Weights(layout), "gemm"), GEMM_WARPS, GEMM_TOKENS)
+            }
+            Layout::Bf16 => ((Module::Hopper, "gemm_in_place"), HOPPER_WARPS, HOPPER_TOKENS),
+            _ => ((Module::Hopper, "gemm_decoded"), HOPPER_WARPS, HOPPER_PACKED_TOKENS),
         };
+        if kernel.0 == Module::Hopper {
+            params.hopper = self.hopper_plan(layout, most_rows);
+        }
         params.blocks = match params.is_gated {
             true => params.parts[0].rows.div_ceil(warps * STRIP_ROWS),
             false => params.parts.iter().map(|part| part.rows.div_ceil(2 * warps * STRIP_ROWS)).sum(),
         };
-        Gemm { kernel, params }
+        Gemm { kernel, params, most_rows }
+    }
+
+    fn hopper_plan(&self, layout: Layout, tokens: u32) -> HopperPlan {
+        let tile_bytes = layout.tile_bytes();
+        let stage_bytes = (2 * HOPPER_WARPS * tile_bytes + tokens * LINE_BYTES).next_multiple_of(HOPPER_ALIGNMENT);
+        let stages = ((self.limits.shared_per_block - HOPPER_ALIGNMENT) / stage_bytes).min(HOPPER_MAX_STAGES);
+        HopperPlan { claims: self.scratch, layout, tile_bytes, stage_bytes, stages, claim_lead: CLAIM_LEAD }
     }
 
     /// Room for the batches of `rows` rows in `experts` groups.
@@ -112,11 +133,11 @@ impl Builder {
         }
     }
 
-    pub(super) fn gemm(&mut self, Gemm { kernel, params }: Gemm, batches: Batches) {
+    pub(super) fn gemm(&mut self, Gemm { kernel, params, most_rows: _ }: Gemm, batches: Batches) {
         let tasks = batches.capacity.saturating_mul(params.blocks);
         let grid = match kernel.0 {
             Module::Hopper => Grid::new(tasks.min(self.limits.multiprocessors), HOPPER_THREADS)
-                .with_shared(HOPPER_SHARED_BYTES as usize),
+                .with_shared((HOPPER_ALIGNMENT + params.hopper.stages * params.hopper.stage_bytes) as usize),
             _ => Grid::new(tasks, GEMM_WARPS * WARP).with_shared(GEMM_SHARED_BYTES as usize),
         };
         self.launch(kernel, grid, GemmParams { batches, ..params });
@@ -131,7 +152,7 @@ impl Builder {
             let tasks = u64::from(rows.div_ceil(batch_rows)) * u64::from(gemm.params.blocks);
             tasks.div_ceil(self.limits.multiprocessors.into()) * (u64::from(batch_rows) + OVERHEAD)
         };
-        let batch_rows = (1..=gemm.most_rows() / 16).map(|n| 16 * n).min_by_key(time).expect("a batch holds 16 rows");
+        let batch_rows = (1..=gemm.most_rows / 16).map(|n| 16 * n).min_by_key(time).expect("a batch holds 16 rows");
         Batches { capacity: rows.div_ceil(batch_rows), batch_rows, rows, ..Default::default() }
     }
 
@@ -141,10 +162,18 @@ impl Builder {
         })
     }
 
-    pub(super) fn project(&mut self, x: &Tensor, maps: &[(Linear, Tensor)], precision: Precision) {
+    /// `later` is the form in which a later product wants `x`.
+    pub(super) fn project(
+        &mut self,
+        x: &Tensor,
+        maps: &[(Linear, Tensor)],
+        precision: Precision,
+        later: Option<Activations>,
+    ) {
         if x.is_empty() {
             return;
         }
+        let mut spare = later.map(|input| self.reserve_lines(input));
         let alike = maps.chunk_by(|(a, _), (b, _)| Layout::of(&a.weight) == Layout::of(&b.weight));
         for maps in alike.flat_map(|maps| maps.chunks(MAX_PARTS as usize)) {
             let layout = Layout::of(&maps[0].0.weight);
@@ -154,7 +183,10 @@ impl Builder {
             if input.rows <= MATVEC_TOKENS || is_small {
                 self.matvec(Matvec::projection(layout, input, parts));
             } else {
-                gemm.params.input = self.convert(input);
+                gemm.params.input = self.gemm_input(input);
+                if let Some(spare) = spare.take_if(|_| input.planes > 1) {
+                    (gemm.params.spare, self.converted) = (spare, Some(spare));
+                }
                 let batches = self.dense_batches(&gemm);
                 self.gemm(gemm, batches);
             }
@@ -191,13 +223,13 @@ impl Builder {
     pub(super) fn matmul(&mut self, op::MatMul { x, weight, offsets, precision, out }: &op::MatMul) {
         let maps = [(weight.clone().into(), out.clone())];
         let Some(offsets) = offsets.as_ref().filter(|_| !x.is_empty()) else {
-            return self.project(x, &maps, *precision);
+            return self.project(x, &maps, *precision, None);
         };
         let (layout, experts) = (Layout::of(weight), offsets.len() - 1);
         let parts = self.parts(&maps);
-        let input = self.convert(input_of(x, layout, *precision));
+        let input = self.gemm_input(input_of(x, layout, *precision));
         let gemm = self.plan_gemm(layout, GemmParams { input, parts, ..Default::default() });
-        let batches = self.batches(input.rows, experts, gemm.most_rows());
+        let batches = self.batches(input.rows, experts, gemm.most_rows);
         let cut = CutParams {
             offsets: address(offsets),
             out: address(out),

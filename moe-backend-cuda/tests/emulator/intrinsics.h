@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -40,11 +41,20 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
+inline float fast_tanh(float x) { return tanhf(x); }
 inline float at_most(float x, float limit) { return x > limit || limit != limit ? limit : x; }
 inline float at_least(float x, float limit) { return x < limit || limit != limit ? limit : x; }
 template <class T> T __ldcg(const T* pointer) { return *pointer; }
 inline void atomicAdd(u32* counter, u32 value) { *counter += value; }
+inline u32 atomicInc(u32* counter, u32 last) { return std::exchange(*counter, *counter >= last ? 0 : *counter + 1); }
+inline void __threadfence() {}
 inline void atomicOr(u32* word, u32 bits) { *word |= bits; }
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+    u32 bytes = 0;
+    for (u32 i = 0; i < 4; i++) bytes |= ((u64(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+    return bytes;
+}
 
 inline void prefetch(const void* global, u32 bytes) {
     if ((size_t(global) | bytes) % 16 || bytes == 0) fail("a prefetch is not aligned");
@@ -211,16 +221,36 @@ inline void wgmma_commit() {}
 template <u32> void wgmma_await() { __syncwarp(); }
 inline void pin(float&) {}
 
-template <u32 N> void wgmma(float (&d)[HOPPER_TOKENS / 2], u32 a, u32 b, bool adds) {
-    auto pair = [](u32 start, u32 line, u32 index) {
-        u32 address = start + line * LINE_BYTES + 4 * index;
-        return widen_bf16x2(*reinterpret_cast<const u32*>(block_shared + (address ^ (address >> 7 & 7) << 4)));
-    };
-    for (u32 i = 0; i < N / 2; i++) {
-        u32 row = threadIdx.x / WARP % 4 * 16 + my_lane() / 4 + i / 2 % 2 * 8,
-            column = i / 4 * 8 + my_lane() % 4 * 2 + i % 2;
-        if (!adds) d[i] = 0.0f;
-        for (u32 k = 0; k < 8; k++)
-            d[i] += pair(a, row, k).x * pair(b, column, k).x + pair(a, row, k).y * pair(b, column, k).y;
+// The eight pairs of one row of a wgmma's operand.
+using Pairs = u32 __attribute__((vector_size(32)));
+
+inline Pairs swizzled_pairs(u32 start, u32 line) {
+    Pairs pairs;
+    for (u32 piece = 0; piece < 2; piece++) {
+        u32 address = start + line * LINE_BYTES + 16 * piece;
+        memcpy(reinterpret_cast<u8*>(&pairs) + 16 * piece, block_shared + (address ^ (address >> 7 & 7) << 4), 16);
     }
+    return pairs;
+}
+
+[[gnu::noinline]] inline void multiply_rows(float* d, u32 columns, const Pairs (&rows)[2], u32 b, bool adds) {
+    using Floats = float __attribute__((vector_size(32)));
+    for (u32 i = 0; i < columns / 2; i++) {
+        Pairs row = rows[i / 2 % 2], column = swizzled_pairs(b, i / 4 * 8 + my_lane() % 4 * 2 + i % 2);
+        Floats x = Floats(row << 16) * Floats(column << 16) + Floats(row & 0xffff0000) * Floats(column & 0xffff0000);
+        d[i] = (adds ? d[i] : 0.0f) + (((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7])));
+    }
+}
+
+template <u32 N> void wgmma(float* d, u32 a, u32 b, bool adds) {
+    u32 row = threadIdx.x / WARP % 4 * 16 + my_lane() / 4;
+    multiply_rows(d, N, {swizzled_pairs(a, row), swizzled_pairs(a, row + 8)}, b, adds);
+}
+
+template <u32 N> void wgmma(float* d, const u32 (&a)[4], u32 b, bool adds) {
+    auto of = exchange(a);
+    Pairs rows[2];
+    for (u32 j = 0; j < 4; j++)
+        for (u32 t = 0; t < 4; t++) rows[j % 2][j / 2 * 4 + t] = of(my_lane() / 4 * 4 + t)[j];
+    multiply_rows(d, N, rows, b, adds);
 }

@@ -54,8 +54,7 @@ void fiber_main() {
     for (Fiber& fiber = fibers[threadIdx.x];; switch_to(fiber.place, scheduler)) {
         running->run(running_params);
         // Otherwise the next launch, which waits only for this one, could overtake an earlier one.
-        if (!fiber.thread.has_awaited_launches)
-            fail("a thread ended without waiting for earlier launches");
+        if (!fiber.thread.has_awaited_launches) fail("a thread ended without waiting for earlier launches");
         fiber.is_done = true;
         block_barrier.size--, release_if_full(block_barrier);
     }

@@ -6,9 +6,11 @@ use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
     sync::OnceLock,
 };
+
+use rayon::prelude::*;
 
 const FLAGS: &str = "-std=c++20 -O2 -march=native -fPIC -fno-strict-aliasing -ffp-contract=off -fcf-protection=none \
     -fno-semantic-interposition -fvisibility-inlines-hidden -fsanitize=alignment -fsanitize-undefined-trap-on-error -w -Ikernels";
@@ -19,45 +21,49 @@ fn files(folder: &str) -> Vec<PathBuf> {
     paths
 }
 
-fn compile(arguments: &[&str]) {
-    let status = Command::new("c++").args(FLAGS.split_whitespace()).args(arguments).status();
-    assert!(status.expect("the emulator needs a C++ compiler, `c++`").success(), "c++ {arguments:?} failed");
+/// Returns what the compiler prints.
+fn compile(arguments: &[&str]) -> Vec<u8> {
+    let output = Command::new("c++").args(FLAGS.split_whitespace()).args(arguments).stderr(Stdio::inherit()).output();
+    let output = output.expect("the emulator needs a C++ compiler, `c++`");
+    assert!(output.status.success(), "c++ {arguments:?} failed");
+    output.stdout
 }
 
-fn build(folder: &Path, library: &Path) {
-    let objects = files("ptx").into_iter().map(|path| {
+/// Compiles to a file that is named after `inputs`, unless that is there already.
+fn cached(folder: &Path, inputs: impl Hash, arguments: &[&str]) -> String {
+    let mut hasher = DefaultHasher::new();
+    (FLAGS, arguments, inputs).hash(&mut hasher);
+    let path = folder.join(format!("{:x}.o", hasher.finish())).display().to_string();
+    if !Path::new(&path).exists() {
+        let unfinished = format!("{path}.part");
+        compile(&[arguments, &["-o", &unfinished]].concat());
+        fs::rename(unfinished, &path).unwrap();
+    }
+    path
+}
+
+fn object(folder: &Path, arguments: &[&str]) -> String {
+    cached(folder, compile(&[arguments, &["-E", "-P"]].concat()), &[arguments, &["-c"]].concat())
+}
+
+/// The path of the emulated `libcuda.so`.
+fn build() -> String {
+    let folder = &Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator");
+    fs::create_dir_all(folder).unwrap();
+    let lock = fs::File::create(folder.join("lock")).unwrap();
+    lock.lock().unwrap();
+    let kernels = files("ptx").into_par_iter().map(|path| {
         // The first line is `// source.cu -DMACRO=value`.
         let ptx = fs::read_to_string(&path).unwrap();
         let module = ptx.lines().next().unwrap().trim_start_matches("// ");
         let (source, define) = module.split_once(' ').unwrap_or((module, "-ULAYOUT"));
-        let object = folder.join(path.file_stem().unwrap()).with_extension("o").display().to_string();
         let (name, source) = (format!("-DMODULE=\"{module}\""), format!("kernels/{source}"));
-        compile(&["-c", "-include", "tests/emulator/intrinsics.h", &name, define, "-xc++", &source, "-o", &object]);
-        object
+        object(folder, &["-include", "tests/emulator/intrinsics.h", &name, define, "-xc++", &source])
     });
-    let objects: Vec<_> = objects.collect();
-    let unfinished = library.with_extension("part");
-    let link = ["-shared", "-Wl,-soname,libcuda.so,-Bsymbolic", "-o", unfinished.to_str().unwrap()];
-    let sources = ["tests/emulator/machine.cpp", "tests/emulator/driver.cpp"];
-    compile(&link.into_iter().chain(sources).chain(objects.iter().map(String::as_str)).collect::<Vec<_>>());
-    fs::rename(unfinished, library).unwrap();
-}
-
-/// The folder that holds the emulated `libcuda.so`.
-fn folder() -> PathBuf {
-    let mut hasher = DefaultHasher::new();
-    ["kernels", "tests/emulator"]
-        .into_iter()
-        .flat_map(files)
-        .for_each(|path| fs::read(path).unwrap().hash(&mut hasher));
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{:x}", hasher.finish()));
-    fs::create_dir_all(&folder).unwrap();
-    let lock = fs::File::create(folder.join("lock")).unwrap();
-    lock.lock().unwrap();
-    if !folder.join("libcuda.so").exists() {
-        build(&folder, &folder.join("libcuda.so"));
-    }
-    folder
+    let machine = ["tests/emulator/machine.cpp", "tests/emulator/driver.cpp"].map(|source| object(folder, &[source]));
+    let objects: Vec<_> = kernels.chain(machine).collect();
+    let link = ["-shared", "-Wl,-soname,libcuda.so,-Bsymbolic"].into_iter().chain(objects.iter().map(String::as_str));
+    cached(folder, (), &link.collect::<Vec<_>>())
 }
 
 /// Loads the emulator. From then on, asking the system for `libcuda.so` gives it, even where there is a real one.
@@ -65,5 +71,5 @@ fn folder() -> PathBuf {
 pub fn install() {
     static LIBRARY: OnceLock<libloading::Library> = OnceLock::new();
     // SAFETY: loading it only fills its own table of kernels.
-    LIBRARY.get_or_init(|| unsafe { libloading::Library::new(folder().join("libcuda.so")) }.unwrap());
+    LIBRARY.get_or_init(|| unsafe { libloading::Library::new(build()) }.unwrap());
 }

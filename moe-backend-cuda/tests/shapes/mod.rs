@@ -1,7 +1,9 @@
 //! Cases for what is particular to this backend: tile sizes, rings that wrap, fused neighbours, and long chains of
 //! launches that overlap. Each is recorded as a plan, and compared with the reference backend.
 
-use half::bf16;
+mod specialized;
+
+use half::{bf16, f16};
 use moe_conformance::Reference;
 use moe_core::{
     CacheType, Cx, DType, Device, Draw, Format, HostMatrix, PAGE_TOKENS, Result, Tensor,
@@ -9,11 +11,14 @@ use moe_core::{
     op::*,
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
+pub use specialized::*;
 
 /// Two roundings to bfloat16 in each of a few products, against the largest output.
 const FAST: f32 = 1.5e-2;
-/// Sums of f32 in another order, of activations with 16 significant bits.
-const EXACT: f32 = 1e-4;
+/// Sums of f32 in another order, through several layers.
+const EXACT: f32 = 1e-5;
+/// A few roundings of f32. Operands with 16 significant bits are off by five times as much.
+const ONE_PRODUCT: f32 = 8e-7;
 
 /// Seeded data, which is the same on both backends.
 struct Data<'a> {
@@ -37,8 +42,12 @@ impl Data<'_> {
     fn linear(&mut self, format: Format, [count, rows, cols]: [usize; 3]) -> Result<Linear> {
         let matrix = |_| {
             let values = self.values(rows * cols, 1.7 / (cols as f32).sqrt());
-            let codes = values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect();
-            let matrix = HostMatrix::new(Format::Bf16, [rows, cols], codes, Default::default())?;
+            let (stored, codes) = match format {
+                Format::F32 => (format, values.into_iter().flat_map(f32::to_le_bytes).collect()),
+                Format::F16 => (format, values.into_iter().flat_map(|x| f16::from_f32(x).to_le_bytes()).collect()),
+                _ => (Format::Bf16, values.into_iter().flat_map(|x| bf16::from_f32(x).to_le_bytes()).collect()),
+            };
+            let matrix = HostMatrix::new(stored, [rows, cols], codes, Default::default())?;
             if let Format::Tiled(bits) = format { tiled::round_to_nearest(&matrix, bits) } else { Ok(matrix) }
         };
         let matrices = (0..count).map(matrix).collect::<Result<Vec<_>>>()?;
@@ -83,13 +92,43 @@ fn compare(device: &Device, name: &str, tolerance: f32, body: impl Fn(&Cx, &mut 
 
 /// Experts whose batches have every size that a GEMM has an instruction for. `scale` multiplies their widths.
 pub fn ragged_experts(device: &Device, scale: usize) {
-    const LOADS: [usize; 9] = [1, 40, 0, 90, 100, 128, 129, 160, 170];
-    compare(device, "ragged experts", FAST, |cx, data| {
-        let (tokens, width) = (LOADS.iter().sum::<usize>(), 64 * (scale + 1));
-        let sorted: Vec<_> = LOADS.iter().enumerate().flat_map(|(expert, &load)| vec![expert; load]).collect();
-        let experts = data.ids(&[tokens, 1], (0..tokens).map(|token| sorted[token * 7 % tokens]))?;
-        let glu = data.glu(Format::Bf16, [LOADS.len(), width, 64 * scale])?;
-        cx.expert_glu(&data.random(&[tokens, width])?, &experts, &data.random(&[tokens, 1])?, &glu)
+    const LOADS: [usize; 11] = [1, 40, 0, 90, 100, 128, 129, 160, 170, 192, 200];
+    for format in [Format::Bf16, Format::Tiled(Bits::Eight)] {
+        compare(device, &format!("ragged {format} experts"), FAST, |cx, data| {
+            let (tokens, width) = (LOADS.iter().sum::<usize>(), 64 * (scale + 1));
+            let sorted: Vec<_> = LOADS.iter().enumerate().flat_map(|(expert, &load)| vec![expert; load]).collect();
+            let experts = data.ids(&[tokens, 1], (0..tokens).map(|token| sorted[token * 7 % tokens]))?;
+            let glu = data.glu(format, [LOADS.len(), width, 64 * scale])?;
+            cx.expert_glu(&data.random(&[tokens, width])?, &experts, &data.random(&[tokens, 1])?, &glu)
+        });
+    }
+}
+
+/// Exact products are as good as f32, in the matvec and in the GEMM, and along rows where truncation would add up.
+pub fn exact_products(device: &Device, scale: usize) {
+    for (format, rows) in
+        [Format::F32, Format::F16, Format::Bf16].into_iter().flat_map(|format| [(format, 3), (format, 37)])
+    {
+        compare(device, &format!("exact {format} product of {rows} rows"), ONE_PRODUCT, |cx, data| {
+            let weight = data.linear(format, [1, 48, 400 * scale])?.weight;
+            cx.matmul(&data.random(&[rows, 400 * scale])?, &weight, None)
+        });
+    }
+}
+
+/// One token through a layer whose first projection leaves a multiprocessor free to guess the experts.
+pub fn guessed_experts(device: &Device, scale: usize) {
+    compare(device, "guessed experts", EXACT, |cx, data| {
+        let (width, format) = (100 * scale, Format::Bf16);
+        let [sum, x] =
+            cx.add_norm(&data.random(&[1, width])?, &data.random(&[1, width])?, 1.0, &data.normalizer(width)?)?;
+        let [narrow] = cx.project(&x, [&data.linear(format, [1, 16, width])?])?;
+        let branch = cx.linear(&narrow, &data.linear(format, [1, width, 16])?)?;
+        let [_, x] = cx.add_norm(&sum, &branch, 1.0, &data.normalizer(width)?)?;
+        let logits = cx.linear(&x, &data.linear(format, [1, 21, width])?)?;
+        let rule = Selection { k: 3, score: Score::Softmax, groups: None, weighting: Weighting::Score, scale: 1.0 };
+        let [experts, weights] = cx.route(&logits, None, rule)?;
+        cx.expert_glu(&x, &experts, &weights, &data.glu(format, [21, width, 80])?)
     });
 }
 

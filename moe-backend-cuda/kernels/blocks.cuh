@@ -1,0 +1,112 @@
+// The layouts of GGUF's block types. Part of layouts.cuh.
+//
+// A weight is `scale * (code - zero) + minimum`. After the codes, each row has eight bytes that hold its factors as the
+// file does, in one of these forms:
+//
+//     Halves        f16 scales and then minimums, of two groups of 32 inputs
+//     StepsOf32     an f16 unit for scales and one for minimums, then as above in signed bytes that multiply them
+//     StepsOf16     the units, then signed bytes for the scales of four groups of 16 inputs
+//     NibblesOf16   the units, then for each of four groups a byte with its scale below its minimum
+#pragma once
+
+template <u32 BITS> struct Blocks : Integers<BITS> {
+    static constexpr u32 FACTORS = 128 * BITS, KIND = FACTORS + 8 * STRIP_ROWS, BYTES = FACTORS + BLOCK_FACTOR_BYTES;
+
+    DEVICE static void pack(const Source& from, u8* tile, u32 step, u32 j) {
+        const PackParams& p = from.p;
+        Blocks::put(tile, from.lane, step, j, from.pair<u8>(step, j));
+        if (step + j > 0 || from.lane >= STRIP_ROWS) return;
+        u64 row = from.strip * STRIP_ROWS + from.lane;
+        at<u64>(tile, FACTORS + 8 * from.lane) =
+            row < p.rows ? read<u64>(p.scales, 8 * (row * div_ceil(p.cols, TILE_INPUTS) + from.tile)) : 0;
+        if (from.lane == 0) at<BlockKind>(tile, KIND) = p.blocks;
+    }
+};
+
+using Blocks4 = Blocks<4>;
+using Blocks6 = Blocks<6>;
+using Blocks8 = Blocks<8>;
+
+// The scale and the minimum of one step of a row.
+template <FactorForm FORM> DEVICE float2 block_factors(u32 halves, u32 rest, u32 step) {
+    float2 units = from_f16x2(halves);
+    auto byte = [&](u32 index) { return float((signed char)(rest >> 8 * index)); };
+    switch (FORM) {
+    case FactorForm::Halves: return {step < 2 ? units.x : units.y, step < 2 ? from_f16x2(rest).x : from_f16x2(rest).y};
+    case FactorForm::StepsOf32: return {units.x * byte(step / 2), units.y * byte(2 + step / 2)};
+    case FactorForm::StepsOf16: return {units.x * byte(step), 0.0f};
+    default: return {units.x * float(rest >> 8 * step & 15), units.y * float(rest >> (8 * step + 4) & 15)};
+    }
+}
+
+// The levels of four codes of the IQ4 types, in signed bytes.
+DEVICE u32 nonlinear_levels(u32 nibbles) {
+    u32 low = __byte_perm(0xbfad9881, 0xf6eaddcf, nibbles & 0x7777),
+        high = __byte_perm(0x26190d01, 0x71594535, nibbles & 0x7777);
+    return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+template <u32 BITS> struct Decoder<Blocks<BITS>> {
+    using L = Blocks<BITS>;
+    const u8* tile;
+    u32 lane;
+    float2 scales = {1.0f, 1.0f};
+    BlockKind kind;
+    // Of each step and row: the scale and the minimum, in bfloat16.
+    u32 factors[STEPS][2];
+
+    // Calls `use` with a function from a step and one of the lane's rows to its factors.
+    template <class Use> DEVICE void with_factors(Use use) const {
+        uint4 rows = read<uint4>(tile, L::FACTORS + lane / 4 * 16);
+#define IN_FORM(FORM)                                                                                                  \
+    use([&](u32 step, u32 row) {                                                                                       \
+        return block_factors<FactorForm::FORM>(row ? rows.z : rows.x, row ? rows.w : rows.y, step);                    \
+    })
+        if (BITS == 8 || kind.form == FactorForm::Halves) IN_FORM(Halves);
+        else if (kind.form == FactorForm::StepsOf32) IN_FORM(StepsOf32);
+        else if (BITS == 6 || kind.form == FactorForm::StepsOf16) IN_FORM(StepsOf16);
+        else IN_FORM(NibblesOf16);
+#undef IN_FORM
+    }
+
+    DEVICE Decoder(const u8* tile, u32 lane) : tile(tile), lane(lane), kind(read<BlockKind>(tile, L::KIND)) {
+        with_factors([&](auto of) {
+            FOR_UNROLLED (u32 step = 0; step < STEPS; step++)
+                FOR_UNROLLED (u32 row = 0; row < 2; row++)
+                    factors[step][row] = to_bf16x2(of(step, row).x, of(step, row).y);
+        });
+    }
+
+    DEVICE void levels(u32 step, u32 (&pairs)[4]) const {
+        if (BITS == 4 && kind.is_nonlinear) {
+            u32 codes = Codes<4>::get(tile, lane, step, 0);
+            u32 firsts = nonlinear_levels(codes), seconds = nonlinear_levels(codes >> 16);
+            FOR_UNROLLED (u32 j = 0; j < 4; j++)
+                pairs[j] = L::from_signed_bytes(__byte_perm(firsts, seconds, 0x400 + 0x101 * j));
+        } else {
+            FOR_UNROLLED (u32 j = 0; j < 4; j++) pairs[j] = L::get(tile, lane, step, j, kind.zero);
+        }
+    }
+
+    DEVICE void values(u32 step, float2 (&values)[4]) const {
+        u32 pairs[4];
+        levels(step, pairs);
+        with_factors([&](auto of) {
+            FOR_UNROLLED (u32 j = 0; j < 4; j++) {
+                float2 level = from_bf16x2(pairs[j]), factors = of(step, j % 2);
+                values[j] = {factors.x * level.x + factors.y, factors.x * level.y + factors.y};
+            }
+        });
+    }
+
+    DEVICE void rounded(u32 step, u32 (&pairs)[4]) const {
+        levels(step, pairs);
+        FOR_UNROLLED (u32 j = 0; j < 4; j++) {
+            u32 both = factors[step][j % 2];
+            pairs[j] = fma_bf16x2(pairs[j], __byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232));
+        }
+    }
+
+    // Unlike those of other layouts, these are rounded.
+    DEVICE void terms(u32 step, u32 (&terms)[1][4]) const { rounded(step, terms[0]); }
+};

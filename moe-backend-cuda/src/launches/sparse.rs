@@ -1,0 +1,102 @@
+//! Choosing entries of a cache, and attending to them.
+
+use moe_core::{
+    Tensor,
+    op::{self, Recent, Sequences},
+};
+
+use super::{
+    Builder, address,
+    attention::{attention_params, cache, flash_pitch},
+    optional,
+};
+use crate::{
+    kernel::{Grid, Module},
+    params::*,
+};
+
+/// Rows are scored and chosen from in turns, whose scores take at most this much memory.
+const MOST_SCORE_BYTES: usize = 64 << 20;
+
+fn entries_of(op::Entries { cache: tensor, ratio }: &op::Entries, pages: &Tensor) -> Entries {
+    Entries { cache: cache(tensor), pages: address(pages), ratio: saturated(*ratio) }
+}
+
+fn saturated(count: usize) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+impl Builder {
+    pub(super) fn select_entries(
+        &mut self,
+        op::SelectEntries { q, weights, entries, sequences, ids }: &op::SelectEntries,
+    ) {
+        let Sequences { starts, positions, pages } = sequences;
+        if ids.is_empty() || pages.rows() == 0 {
+            return;
+        }
+        let pitch = entries.visible(u32::MAX, pages.cols());
+        let turn = (MOST_SCORE_BYTES / (4 * pitch.max(1))).clamp(1, ids.rows());
+        let params = SelectParams {
+            q: address(q),
+            weights: address(weights),
+            starts: address(starts),
+            positions: address(positions),
+            scores: self.reserve(4 * turn * pitch),
+            ids: address(ids),
+            entries: entries_of(entries, pages),
+            first_row: 0,
+            heads: weights.cols() as u32,
+            sequences: pages.rows() as u32,
+            table_pages: pages.cols() as u32,
+            pitch: pitch as u32,
+            k: ids.cols() as u32,
+        };
+        let Cache { width, kind, .. } = params.entries.cache;
+        let shared = (PAGE_TOKENS + params.heads.next_multiple_of(16)) as usize * flash_pitch(width);
+        let fits = kind != CacheKind::F32 && width % 16 == 0 && shared <= self.limits.shared_per_block as usize;
+        let (name, shared) = if fits { ("score_entries", shared) } else { ("score_plainly", 0) };
+        for first_row in (0..ids.rows()).step_by(turn) {
+            let (rows, params) =
+                (turn.min(ids.rows() - first_row) as u32, SelectParams { first_row: first_row as u32, ..params });
+            if params.pitch > params.k {
+                let splits = (8 * self.limits.multiprocessors).div_ceil(rows).min(params.pitch.div_ceil(PAGE_TOKENS));
+                let grid = Grid { blocks: [rows, splits, 1], threads: ATTENTION_WARPS * WARP, shared: shared as u32 };
+                self.launch((Module::Select, name), grid, params);
+            }
+            self.launch((Module::Select, "keep_best"), Grid::new(rows, SELECT_THREADS), params);
+        }
+    }
+
+    pub(super) fn sparse_attention(&mut self, op: &op::SparseAttention) {
+        let op::SparseAttention { q, entries, chosen, recent, sequences, scale, sinks, out } = op;
+        if out.is_empty() || sequences.pages.rows() == 0 {
+            return;
+        }
+        let all = entries_of(entries, &sequences.pages);
+        let (recent, window) = recent
+            .as_ref()
+            .map_or((all, 0), |Recent { entries, pages, window }| (entries_of(entries, pages), saturated(*window)));
+        let kept =
+            chosen.as_ref().map_or_else(|| entries.visible(u32::MAX, sequences.pages.cols()), Tensor::cols) as u32;
+        // An empty list has no address, which would read as no list at all. Nothing reads the one that it gets.
+        let chosen = chosen.as_ref().map_or(0, |chosen| if kept == 0 { address(q) } else { address(chosen) });
+        let params = AttentionParams {
+            sparse: Sparse { all, recent, chosen, kept, window },
+            sinks: optional(sinks),
+            scale: *scale,
+            ..attention_params(q, [&entries.cache; 2], sequences, out)
+        };
+        let flash =
+            [("sparse_prefill", 16 * ATTENTION_WARPS), ("sparse_decode", 16)].into_iter().find_map(|(name, run)| {
+                // Long runs read the keys less often, and short ones make more blocks.
+                let runs = params.tokens * params.heads.div_ceil(run);
+                let is_wanted = run == 16 || (params.heads > run / 2 && runs >= self.limits.multiprocessors / 4);
+                self.flash_grid(&params, runs, run)
+                    .filter(|_| is_wanted && recent.cache.kind != CacheKind::F32)
+                    .map(|grid| (name, grid))
+            });
+        let tiles = kept.div_ceil(PAGE_TOKENS) + window.div_ceil(PAGE_TOKENS).min(params.table_pages);
+        self.attend(flash, "sparse_plainly", tiles, sequences, params);
+    }
+}

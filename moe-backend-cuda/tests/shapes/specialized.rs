@@ -1,0 +1,101 @@
+//! The specialised ops, on sequences long enough for their kernels' loops and on the widths that tensor cores take.
+
+use moe_core::{CacheType, DType, Device, PAGE_TOKENS, Result, Tensor, op::*};
+
+use super::{Data, EXACT, FAST, compare};
+
+/// Two steps of two sequences, so that the second starts from the state that the first leaves.
+fn two_steps(
+    data: &mut Data,
+    [tokens, state_len]: [usize; 2],
+    step: impl Fn(&mut Data, Recurrence) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let state = data.cx.scale(&data.random(&[2, state_len])?, 1.0)?;
+    let [first, second] = [0, 1].map(|steps| {
+        let positions = [2, tokens - 2].into_iter().flat_map(|rows| steps * rows..(steps + 1) * rows);
+        let recurrence = Recurrence {
+            starts: data.ids(&[3], [0, 2, tokens])?,
+            positions: data.ids(&[tokens], positions)?,
+            slots: data.ids(&[2], [1, 0])?,
+            state: state.clone(),
+        };
+        step(data, recurrence)
+    });
+    data.cx.concat(&first?, &second?)
+}
+
+pub fn long_recurrences(device: &Device, scale: usize) {
+    let tokens = 38 * scale + 1;
+    for width in [128, 132] {
+        compare(device, &format!("delta rule of width {width}"), EXACT, |cx, data| {
+            two_steps(data, [tokens, 2 * width * 40], |data, recurrence| {
+                let mut short = || cx.scale(&data.random(&[tokens, 1, width])?, 0.08);
+                let (q, k, v) = (short()?, short()?, data.random(&[tokens, 2, 40])?);
+                let mut share = || cx.unary(UnaryFn::Sigmoid, &data.random(&[tokens, 2])?);
+                let (decay, strength, out) = (share()?, share()?, cx.temporary(DType::F32, v.shape())?);
+                cx.issue(DeltaRule { q, k, v, decay, strength, recurrence, out: out.clone() })?;
+                out.reshape(&[tokens, 80])
+            })
+        });
+    }
+    for [ratio, pieces] in [[4, 2], [3, 3], [16, 1]] {
+        compare(device, &format!("{pieces} pools of {ratio} tokens"), EXACT, |cx, data| {
+            two_steps(data, [tokens, 3 * pieces * 20], |data, recurrence| {
+                let (list, out) = (|| cx.temporary(DType::U32, &[tokens]), cx.temporary(DType::F32, &[tokens, 20])?);
+                cx.issue(PoolBlocks {
+                    values: data.random(&[tokens, pieces * 20])?,
+                    scores: data.random(&[tokens, pieces * 20])?,
+                    bias: data.random(&[ratio, pieces * 20])?,
+                    slots: data.ids(&[tokens], 0..tokens)?,
+                    recurrence,
+                    out: out.clone(),
+                    entry_slots: list()?,
+                    entry_positions: list()?,
+                })?;
+                Ok(out)
+            })
+        });
+    }
+}
+
+/// Chooses among many entries, and attends to them and to a window.
+pub fn selected_attention(device: &Device, scale: usize) {
+    let (tokens, cached, heads, width) = (5 * scale, 1100 * scale, 40, 48);
+    let pages = (cached + tokens).div_ceil(PAGE_TOKENS);
+    compare(device, "selected attention", FAST, |cx, data| {
+        let sequences = Sequences {
+            starts: data.ids(&[2], [0, tokens])?,
+            positions: data.ids(&[tokens], cached..cached + tokens)?,
+            pages: data.ids(&[1, pages], (0..pages).rev())?,
+        };
+        // Scores of small whole numbers are exact, so both backends choose alike, and among many ties.
+        let mut whole = |shape: &[usize]| {
+            cx.tensor(shape, &data.values(shape.iter().product(), 1.7).into_iter().map(f32::round).collect::<Vec<_>>())
+        };
+        let slots = pages * PAGE_TOKENS;
+        let (q, weights, keys) =
+            (whole(&[tokens, heads, width])?, whole(&[tokens, heads])?, whole(&[slots, 1, width])?);
+        let entries =
+            Entries { cache: cx.zeros(DType::Cache(CacheType::F16), &[pages, PAGE_TOKENS, 1, width])?, ratio: 1 };
+        cx.store(&keys, &data.ids(&[slots], 0..slots)?, CacheRole::Keys, &entries.cache)?;
+        let (ids, out) = (cx.temporary(DType::U32, &[tokens, 150])?, cx.temporary(DType::F32, &[tokens, heads, 32])?);
+        cx.issue(SelectEntries {
+            q,
+            weights,
+            entries: entries.clone(),
+            sequences: sequences.clone(),
+            ids: ids.clone(),
+        })?;
+        cx.issue(SparseAttention {
+            q: data.random(&[tokens, heads, width])?,
+            entries: entries.clone(),
+            chosen: Some(ids),
+            recent: Some(Recent { entries, pages: sequences.pages.clone(), window: 70 }),
+            sequences,
+            scale: 0.3,
+            sinks: None,
+            out: out.clone(),
+        })?;
+        Ok(out)
+    });
+}
