@@ -167,6 +167,11 @@ impl Gpu {
         unsafe { result::ctx::set_current(self.context.0) }.map_err(failed("use the device"))
     }
 
+    pub fn free_memory(&self) -> Result<u64> {
+        self.bind()?;
+        Ok(result::mem_get_info().map_err(failed("tell its free memory"))?.0 as u64)
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         self.bind()?;
         // SAFETY: the stream lives as long as `self`.

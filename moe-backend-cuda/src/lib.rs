@@ -45,7 +45,16 @@ impl Cuda {
 
     /// Opens the GPU that the driver numbers `ordinal`. The error says what is missing: a driver, or a recent enough GPU.
     pub fn device(ordinal: usize) -> Result<Device> {
+        Self::over(Gpu::open(ordinal)?)
+    }
+
+    /// [`device`](Self::device), and the bytes of its memory that are free once it is open.
+    pub fn device_and_free_memory(ordinal: usize) -> Result<(Device, u64)> {
         let gpu = Gpu::open(ordinal)?;
+        Ok((Self::over(gpu.clone())?, gpu.free_memory()?))
+    }
+
+    fn over(gpu: Arc<Gpu>) -> Result<Device> {
         Ok(Arc::new(Self { scratch: Mutex::new(Arc::new(gpu.alloc(0)?)), gpu }))
     }
 

@@ -32,18 +32,23 @@ pub struct Backend {
     pub step_tokens: usize,
     /// Whether it computes from the host's memory, rather than from a copy in its own.
     pub uses_host_memory: bool,
+    /// What is free of its own, if it has any and tells.
+    pub free_memory: Option<u64>,
 }
 
 impl BackendName {
     pub fn open(self, threads: usize) -> Result<Backend> {
-        let on_host = |device| Backend { device, step_tokens: 512, uses_host_memory: true };
+        let on_host = |device| Backend { device, step_tokens: 512, uses_host_memory: true, free_memory: None };
         Ok(match self {
             Self::Auto if has_cuda() => return Self::Cuda.open(threads),
             Self::Auto | Self::Cpu => on_host(moe_backend_cpu::Cpu::device(threads)?),
             Self::Cuda => {
-                Backend { device: Cuda::device(cuda_ordinal()?)?, step_tokens: 4096, uses_host_memory: false }
+                let (device, free) = Cuda::device_and_free_memory(cuda_ordinal()?)?;
+                Backend { device, step_tokens: 4096, uses_host_memory: false, free_memory: Some(free) }
             }
-            Self::Vulkan => Backend { device: open_vulkan()?, step_tokens: 2048, uses_host_memory: false },
+            Self::Vulkan => {
+                Backend { device: open_vulkan()?, step_tokens: 2048, uses_host_memory: false, free_memory: None }
+            }
             Self::Reference => on_host(moe_conformance::Reference::device()),
         })
     }

@@ -5,6 +5,7 @@ mod commands;
 mod convert;
 mod corpus;
 mod input;
+mod memory;
 mod monitor;
 mod options;
 mod output;

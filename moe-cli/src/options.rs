@@ -1,22 +1,24 @@
 //! The options that every model command shares, and opening a model by them.
 
-use std::path::{Path, PathBuf};
+use std::{panic::resume_unwind, path::{Path, PathBuf}, thread};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
-use moe_core::{CacheType, Cx, Fusion, op::Precision};
+use moe_core::{CacheType, Fusion, op::Precision};
 use moe_engine::{Engine, Runner, Settings};
 use moe_models::{
     Checkpoint, Config, Model, ModelSpec, Storage, WeightSource, family,
     gguf::Gguf,
     quantize::{self, Recipe},
 };
+use moe_offload::{Loader, Placement};
 use moe_train::adapter::Adapter;
 
 use crate::{
     Usage,
     backends::{Backend, BackendName},
     convert::with_quantizer,
+    memory::{Budgets, MemoryOptions},
     output::Bars,
 };
 
@@ -109,6 +111,8 @@ pub struct ModelOptions {
     /// The most tokens in one forward pass [default: 512 on the CPU]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 16))]
     step_tokens: Option<usize>,
+    #[command(flatten)]
+    memory: MemoryOptions,
     /// Lowers every composite op to primitives
     #[arg(long, hide = true)]
     no_fusion: bool,
@@ -119,6 +123,7 @@ pub struct Host {
     pub backend: Backend,
     pub settings: Settings,
     pub threads: usize,
+    pub budgets: Budgets,
 }
 
 impl ModelOptions {
@@ -154,7 +159,7 @@ impl ModelOptions {
             step_tokens: self.step_tokens.unwrap_or(backend.step_tokens),
             ..Settings::default()
         };
-        Ok(Host { backend, settings, threads })
+        Ok(Host { budgets: Budgets::new(self.memory.clone(), &backend), backend, settings, threads })
     }
 
     /// The checkpoint of `model`, downloaded and converted if need be.
@@ -195,17 +200,37 @@ impl ModelOptions {
 }
 
 impl Host {
+    /// Loads a checkpoint's weights and, at the same time, its tokenizer.
     pub fn engine(&self, checkpoint: &Checkpoint) -> Result<Engine> {
-        Ok(Engine::open(self.backend.device.clone(), checkpoint, self.settings)?)
+        let (loader, placement) = self.place(&checkpoint.spec, &*checkpoint.weights)?;
+        let (runner, tokenizer) = thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| checkpoint.tokenizer());
+            (loader.load(&placement), tokenizer.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        });
+        Ok(Engine::new(runner?, tokenizer?, checkpoint.generation.end_tokens.clone()))
     }
 
-    /// A model whose strategies can still be replaced.
-    pub fn model(&self, spec: &ModelSpec, weights: &dyn WeightSource) -> Result<Model> {
-        Ok(Model::load(&Cx::new(self.backend.device.clone()), spec, weights)?)
+    /// A model whose strategies can still be replaced, and the settings that fit beside it.
+    pub fn model(&self, spec: &ModelSpec, weights: &dyn WeightSource) -> Result<(Model, Settings)> {
+        let (loader, placement) = self.place(spec, weights)?;
+        Ok((loader.model(&placement)?.0, placement.settings))
     }
 
     pub fn runner(&self, spec: &ModelSpec, weights: &dyn WeightSource) -> Result<Runner> {
-        Ok(Runner::new(self.backend.device.clone(), self.model(spec, weights)?, self.settings)?)
+        let (loader, placement) = self.place(spec, weights)?;
+        Ok(loader.load(&placement)?)
+    }
+
+    /// Fits a model into what is left of the budgets.
+    fn place<'a>(&self, spec: &'a ModelSpec, weights: &'a dyn WeightSource) -> Result<(Loader<'a>, Placement)> {
+        let place = |storage| self.budgets.place(spec, storage, self.settings);
+        let placement = weights.storage().map_or(Ok(Placement::resident(self.settings)), place)?;
+        let mut loader = Loader::new(spec, weights, self.backend.device.clone());
+        loader.trace = self.budgets.trace()?;
+        if placement.offload.is_some() && !self.backend.uses_host_memory {
+            loader.helper = Some(BackendName::Cpu.open(self.threads)?.device);
+        }
+        Ok((loader, placement))
     }
 }
 

@@ -98,6 +98,9 @@ impl Parallel {
     ) -> Result<Option<Runner>> {
         let device = host.backend.device.clone();
         match self.job(&device, digest)? {
+            Some(_) if host.budgets.are_given() => {
+                Err(crate::Usage("ranks do not offload, so --expert-parallel takes no --memory or --device-memory"))?
+            }
             Some(job) => Ok(Worker::load(job, device, spec, weights, host.settings)?.start()?),
             None => host.runner(spec, weights).map(Some),
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use moe_core::{Draw, NONE, PAGE_TOKENS};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
-use crate::{Error, Feed, Result, Runner, Sequence, error::require};
+use crate::{Error, ExpertUsage, Feed, Result, Runner, Sequence, error::require};
 
 /// What to time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,6 +40,10 @@ pub struct Speed {
     pub prefill: Rates,
     /// Every step draws an id for each stream and waits for it.
     pub decode: Rates,
+    /// How the timed runs of prefill found their experts, if those are offloaded.
+    pub prefill_experts: Option<ExpertUsage>,
+    /// The same for decode.
+    pub decode_experts: Option<ExpertUsage>,
 }
 
 /// Times `workload`. Each run gets other tokens, and so other experts.
@@ -61,10 +65,9 @@ pub fn run(runner: &mut Runner, workload: Workload) -> Result<Speed> {
     let sequences = (0..streams).map(start).collect::<Result<_>>()?;
     let mut streams = Streams { runner, sequences, rng: SmallRng::seed_from_u64(0) };
     streams.extend(depth)?;
-    Ok(Speed {
-        prefill: streams.time(repetitions, 1, prompt_tokens)?,
-        decode: streams.time(repetitions, new_tokens, 1)?,
-    })
+    let (prefill, prefill_experts) = streams.time(repetitions, 1, prompt_tokens)?;
+    let (decode, decode_experts) = streams.time(repetitions, new_tokens, 1)?;
+    Ok(Speed { prefill, decode, prefill_experts, decode_experts })
 }
 
 struct Streams<'a> {
@@ -75,22 +78,25 @@ struct Streams<'a> {
 
 impl Streams<'_> {
     /// Times `rounds` extensions by `count` tokens.
-    fn time(&mut self, repetitions: usize, rounds: usize, count: usize) -> Result<Rates> {
+    fn time(&mut self, repetitions: usize, rounds: usize, count: usize) -> Result<(Rates, Option<ExpertUsage>)> {
         let (depth, tokens) = (self.sequences[0].len(), self.sequences.len() * rounds * count);
+        let none = self.runner.expert_usage().map(|_| ExpertUsage::default());
         if tokens == 0 {
-            return Ok(Rates::default());
+            return Ok((Rates::default(), none));
         }
         let mut once = || {
-            let start = Instant::now();
+            let (earlier, start) = (self.runner.expert_usage().unwrap_or_default(), Instant::now());
             (0..rounds).try_for_each(|_| self.extend(count))?;
             let seconds = start.elapsed().as_secs_f64();
+            let usage = self.runner.expert_usage().unwrap_or_default() - earlier;
             self.sequences.iter_mut().for_each(|sequence| sequence.truncate(depth));
             // A recurrent model has dropped them all.
             self.extend(depth - self.sequences[0].len())?;
-            Ok(tokens as f64 / seconds)
+            Ok((tokens as f64 / seconds, usage))
         };
         once()?;
-        (0..repetitions).map(|_| once()).collect::<Result<_>>().map(Rates)
+        let (rates, usages): (_, Vec<_>) = (0..repetitions).map(|_| once()).collect::<Result<_>>()?;
+        Ok((Rates(rates), none.map(|none| usages.into_iter().fold(none, |sum, usage| sum + usage))))
     }
 
     /// Adds `count` random tokens to every stream, in full steps, and draws an id after each stream's last.

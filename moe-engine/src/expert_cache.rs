@@ -1,6 +1,9 @@
 //! What a runner needs to know of routed experts that are not all in memory.
 
-use std::{ops::Sub, time::Duration};
+use std::{
+    ops::{Add, Sub},
+    time::Duration,
+};
 
 /// Holds the routed experts that fit, and reads the others when they are chosen. `moe-offload` has one.
 pub trait ExpertCache: Send + Sync {
@@ -19,7 +22,7 @@ pub trait ExpertCache: Send + Sync {
 pub struct ExpertUsage {
     /// Uses of an expert that was in memory, and had not been read for this use.
     pub hits: u64,
-    /// Uses of an expert that was read ahead because it was predicted.
+    /// Uses of an expert that was predicted, so that its read was asked for a layer early.
     pub prefetched: u64,
     /// Uses of an expert that was read only once it was chosen.
     pub misses: u64,
@@ -47,21 +50,26 @@ impl ExpertUsage {
     }
 }
 
-impl Sub for ExpertUsage {
-    type Output = Self;
+macro_rules! by_field {
+    ($($trait:ident $method:ident),*) => {$(
+        impl $trait for ExpertUsage {
+            type Output = Self;
 
-    /// What has happened since an `earlier` reading.
-    fn sub(self, earlier: Self) -> Self {
-        Self {
-            hits: self.hits - earlier.hits,
-            prefetched: self.prefetched - earlier.prefetched,
-            misses: self.misses - earlier.misses,
-            mispredicted: self.mispredicted - earlier.mispredicted,
-            device_hits: self.device_hits - earlier.device_hits,
-            device_copies: self.device_copies - earlier.device_copies,
-            bytes_read: self.bytes_read - earlier.bytes_read,
-            stall: self.stall - earlier.stall,
-            disk_busy: self.disk_busy - earlier.disk_busy,
+            fn $method(self, other: Self) -> Self {
+                Self {
+                    hits: self.hits.$method(other.hits),
+                    prefetched: self.prefetched.$method(other.prefetched),
+                    misses: self.misses.$method(other.misses),
+                    mispredicted: self.mispredicted.$method(other.mispredicted),
+                    device_hits: self.device_hits.$method(other.device_hits),
+                    device_copies: self.device_copies.$method(other.device_copies),
+                    bytes_read: self.bytes_read.$method(other.bytes_read),
+                    stall: self.stall.$method(other.stall),
+                    disk_busy: self.disk_busy.$method(other.disk_busy),
+                }
+            }
         }
-    }
+    )*};
 }
+
+by_field!(Add add, Sub sub);

@@ -65,8 +65,8 @@ impl Analyze {
 
         let names = self.text.iter().map(|path| self.name_of(path)).chain(self.tokens.iter().map(|_| "tokens".into()));
         let source = self.source_tokens.as_ref().map_or(&[][..], |TokenIds(source)| source);
-        let model = host.model(&checkpoint.spec, &*checkpoint.weights)?;
-        let mut analysis = Analysis::new(host.backend.device.clone(), model, host.settings, names.collect(), source)?;
+        let (model, settings) = host.model(&checkpoint.spec, &*checkpoint.weights)?;
+        let mut analysis = Analysis::new(host.backend.device.clone(), model, settings, names.collect(), source)?;
         self.trace.iter().try_for_each(|path| analysis.record_trace(path))?;
         if page.is_some() {
             analysis.follow_tokens();

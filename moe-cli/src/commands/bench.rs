@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
 use moe_engine::{
-    Runner,
+    ExpertUsage, Runner,
     bench::{self, Rates, Workload},
 };
 use moe_models::{Config, Copies, RandomWeights, Storage, checkpoint};
@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::{
     Usage,
+    memory::{usage_json, usage_text, with_usage},
     options::{DEFAULT_MODEL, Host, ModelOptions, count, spelling},
     output::{note, show_line, show_table},
     parallel::{self, Parallel},
@@ -76,7 +77,7 @@ impl Bench {
         let (spec, backend) = (runner.spec(), host.backend.device.name());
         let (weights, kv) = (spelling(&self.options.weights), spelling(&self.options.kv));
         if self.json {
-            return Ok(show_line(json!({
+            let results = json!({
                 "prefill_tok_s": speed.prefill.overall(),
                 "decode_tok_s": speed.decode.overall(),
                 "prefill_runs": speed.prefill.0,
@@ -95,7 +96,11 @@ impl Bench {
                 "streams": streams,
                 "flops_per_token": spec.flops_per_token(),
                 "bytes_read_per_token": spec.bytes_read_per_token(&storage),
-            }))?);
+                "prefill_offload": speed.prefill_experts.map(usage_json),
+                "decode_offload": speed.decode_experts.map(usage_json),
+            });
+            let usage = speed.prefill_experts.zip(speed.decode_experts).map(|(prefill, decode)| prefill + decode);
+            return Ok(show_line(with_usage(results, usage))?);
         }
         let origin = if preset.is_some() { "random " } else { "" };
         let ranks = if parallel::ranks() > 1 { format!("{} ranks of ", parallel::ranks()) } else { String::new() };
@@ -103,8 +108,8 @@ impl Bench {
             ("model", format!("{}, {} layers, {origin}{weights} weights", self.model, spec.layers.len())),
             ("backend", format!("{backend}, {ranks}{} threads, {kv} cache", host.threads)),
             ("streams", format!("{streams}, at depth {depth}")),
-            (&format!("prefill {prompt_tokens}"), describe(&speed.prefill)),
-            (&format!("decode {new_tokens}"), describe(&speed.decode)),
+            (&format!("prefill {prompt_tokens}"), describe(&speed.prefill, speed.prefill_experts)),
+            (&format!("decode {new_tokens}"), describe(&speed.decode, speed.decode_experts)),
         ])?)
     }
 
@@ -116,8 +121,9 @@ impl Bench {
         spec.encoder.truncate(layers);
         let storage = self.options.weights.storage(&Storage::of(config)?);
         let mut copies = Copies::Shared;
-        if host.backend.uses_host_memory {
-            let [needed, free] = [spec.weight_bytes(&storage), free_memory()].map(DecimalBytes);
+        let [needed, free] = [spec.weight_bytes(&storage), host.budgets.host()].map(DecimalBytes);
+        // Random weights have no file to be read from.
+        if host.backend.uses_host_memory || needed.0 > host.budgets.for_tensors() {
             ensure!(needed.0 <= free.0, "these weights take {needed}, but {free} are free; use fewer --layers");
             copies = Copies::Distinct;
         }
@@ -126,15 +132,9 @@ impl Bench {
     }
 }
 
-pub fn free_memory() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(in_container.unwrap_or(u64::MAX))
-}
-
-fn describe(rates: &Rates) -> String {
+fn describe(rates: &Rates, experts: Option<ExpertUsage>) -> String {
     let Some(overall) = rates.overall() else { return "skipped".into() };
     let runs: Vec<_> = rates.0.iter().map(|rate| format!("{rate:.1}")).collect();
-    format!("{overall:.1} tokens/s (runs: {})", runs.join(", "))
+    let experts = experts.map(|usage| format!("; experts: {}", usage_text(usage))).unwrap_or_default();
+    format!("{overall:.1} tokens/s (runs: {}){experts}", runs.join(", "))
 }

@@ -140,9 +140,9 @@ impl Eval {
         let Some(replay) = replay else {
             return self.parallel.runner(host, checkpoint)?.context("only rank 0 scores");
         };
-        let mut model = host.model(&checkpoint.spec, &*checkpoint.weights)?;
+        let (mut model, settings) = host.model(&checkpoint.spec, &*checkpoint.weights)?;
         replay.install(&mut model)?;
-        Ok(Runner::new(host.backend.device.clone(), model, Settings { traces: Traces::On, ..host.settings })?)
+        Ok(Runner::new(host.backend.device.clone(), model, Settings { traces: Traces::On, ..settings })?)
     }
 }
 

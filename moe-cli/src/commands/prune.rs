@@ -116,8 +116,8 @@ impl Prune {
         // `--weights` speeds up calibration. What is written is always the source's own.
         let converted =
             (self.options.weights != Weights::Stored).then(|| self.options.checkpoint(&self.model)).transpose()?;
-        let model = host.model(&source.spec, &*converted.as_ref().unwrap_or(source).weights)?;
-        let mut saliency = Saliency::new(host.backend.device.clone(), model, host.settings)?;
+        let (model, settings) = host.model(&source.spec, &*converted.as_ref().unwrap_or(source).weights)?;
+        let mut saliency = Saliency::new(host.backend.device.clone(), model, settings)?;
         let (tokenizer, mut tokens) = (source.tokenizer()?, 0);
         if let Some(TokenIds(ids)) = &self.tokens {
             saliency.feed(ids)?;

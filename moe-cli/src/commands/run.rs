@@ -13,6 +13,7 @@ use serde_json::json;
 use crate::{
     Usage,
     input::{self, TokenIds},
+    memory::{usage_text, with_usage},
     options::{DEFAULT_MODEL, Host, ModelOptions, count},
     output::{note, show, show_line},
     parallel::Parallel,
@@ -193,14 +194,16 @@ impl Run {
             ..Request::new(prompt, max_tokens)
         };
         let (has_text, mut separator) = (engine.tokenizer().is_ok(), "");
+        let earlier = engine.runner().expert_usage().unwrap_or_default();
         let completion = engine.stream(request, |token, text| match (self.json, has_text) {
             (true, _) => anyhow::Ok(()),
             (false, true) => Ok(show(text)?),
             (false, false) => Ok(show(format_args!("{}{token}", std::mem::replace(&mut separator, ",")))?),
         })?;
         let (prefill, decode) = (completion.prefill_rate(), completion.decode_rate());
+        let usage = engine.runner().expert_usage().map(|usage| usage - earlier);
         if self.json {
-            show(json!({
+            let answer = json!({
                 "text": completion.text,
                 "tokens": completion.tokens,
                 "finish_reason": completion.finish_reason.name(),
@@ -209,17 +212,23 @@ impl Run {
                 "decode_tok_s": decode,
                 "drafted_tokens": engine.stats().drafted_tokens,
                 "accepted_tokens": engine.stats().accepted_tokens,
-            }))?;
+            });
+            show(with_usage(answer, usage))?;
         }
         show_line("")?;
         if completion.finish_reason == FinishReason::Length && completion.tokens.len() < max_tokens {
-            note("note: the answer was cut off at the end of the model's context");
+            let runner = engine.runner();
+            note(match runner.longest_sequence() < runner.spec().context {
+                true => "note: the answer was cut off where the memory for its context ends; allow more memory",
+                false => "note: the answer was cut off at the end of the model's context",
+            });
         } else if completion.finish_reason == FinishReason::Length && self.max_tokens.is_none() {
             note(format_args!("note: the answer was cut off after {max_tokens} tokens; -n allows more"));
         }
         if io::stderr().is_terminal() && !self.json {
             let (read, written) = (completion.prompt_tokens - completion.reused_tokens, completion.tokens.len());
-            note(format_args!("[read {read} tokens at {prefill:.0}/s, wrote {written} at {decode:.1}/s]"));
+            let experts = usage.map(|usage| format!("; experts: {}", usage_text(usage))).unwrap_or_default();
+            note(format_args!("[read {read} tokens at {prefill:.0}/s, wrote {written} at {decode:.1}/s{experts}]"));
         }
         if let Some(plan) = engine.runner().plan().filter(|_| self.print_plan) {
             note(plan);

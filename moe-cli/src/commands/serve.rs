@@ -9,17 +9,12 @@ use moe_engine::{Sampling, Settings};
 use moe_models::model::Traces;
 use moe_serve::{Config, Server};
 
-use super::bench::free_memory;
 use crate::{
+    memory::size,
     options::{DEFAULT_MODEL, Host, ModelOptions, count, count_up_to},
     output::note,
     parallel::{self, Parallel},
 };
-
-/// No backend tells how much of a GPU's memory is free.
-const DEVICE_CACHE_BYTES: u64 = 4 << 30;
-/// Weights that exceed memory are paged in and out, and still leave room for this.
-const LEAST_CACHE_BYTES: u64 = 512 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -50,7 +45,7 @@ pub struct Serve {
     /// The most answers that run or wait; further requests get status 429
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count_up_to(1 << 20))]
     max_queue: usize,
-    /// The most memory for the attention cache, such as 900M [default: half of what the weights leave free; 4G on a GPU]
+    /// The most memory for the attention cache, such as 900M [default: half of what the weights leave free, and at least an eighth of the budget]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     cache_memory: Option<u64>,
     /// How much of that may keep the prefixes of ended requests; 0 turns prefix reuse off
@@ -80,12 +75,9 @@ impl Serve {
         let host = self.options.host_for(&self.model, None)?;
         let checkpoint = self.options.checkpoint(&self.model)?;
         // Each rank on this machine has a cache of its own.
-        let parts = 2 * parallel::on_this_host()[1] as u64;
-        let cache_bytes = self.cache_memory.unwrap_or_else(|| match host.backend.uses_host_memory {
-            true => (free_memory().saturating_sub(checkpoint.spec.weight_bytes(&checkpoint.storage)) / parts)
-                .max(LEAST_CACHE_BYTES),
-            false => DEVICE_CACHE_BYTES,
-        });
+        let (budget, weights) = (host.budgets.for_tensors(), checkpoint.spec.weight_bytes(&checkpoint.storage));
+        let ranks = if host.backend.uses_host_memory { parallel::on_this_host()[1] as u64 } else { 1 };
+        let cache_bytes = self.cache_memory.unwrap_or((budget.saturating_sub(weights) / 2).max(budget / 8) / ranks);
         let settings = Settings {
             max_sequences: self.max_sequences,
             cache_bytes,
@@ -99,6 +91,7 @@ impl Serve {
         // Unmaps the weights if the backend has made its own copy.
         drop(checkpoint);
         let context = engine.runner().longest_sequence().min(self.context.unwrap_or(usize::MAX));
+        let cache_bytes = engine.runner().settings().cache_bytes;
         let is_open = self.api_key.is_none() && !address.ip().is_loopback();
         let config = Config {
             model_name: self.model,
@@ -120,8 +113,4 @@ impl Serve {
         server.run();
         Ok(())
     }
-}
-
-fn size(text: &str) -> Result<u64, String> {
-    parse_size::Config::new().with_binary().parse_size(text).map_err(|_| "it must be a size such as 900M or 12G".into())
 }

@@ -82,7 +82,7 @@ impl Training {
         let bars = Bars::default();
         let job = Job {
             base: self.from.as_deref().zip(base.as_ref()),
-            memory: host.backend.uses_host_memory.then(host_memory),
+            memory: host.backend.uses_host_memory.then(|| host.budgets.given_for_host().unwrap_or_else(host_memory)),
             progress: bars.progress(),
             ..Job::new(&self.data, &self.output)
         };

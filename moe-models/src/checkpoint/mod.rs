@@ -34,6 +34,7 @@ use crate::{
     error::At,
     family::{self, Family},
     gguf::{self, Gguf},
+    source::Stored,
 };
 
 /// The files that a checkpoint may have besides its config and its weights.
@@ -86,8 +87,10 @@ impl Checkpoint {
         let storage = Storage::of(&config)?;
         let tensors = files::map_folder(folder)?;
         let weights: Box<dyn WeightSource> = match storage.recipe {
-            Some(_) => Box::new(tensors::Converted::new(tensors, &spec)?),
-            None => Box::new(published::Published::new(tensors, family.names, &config, &spec)?),
+            Some(_) => Box::new(Stored(tensors::Converted::new(tensors, &spec)?, storage.clone())),
+            None => {
+                Box::new(Stored(published::Published::new(tensors, family.names, &config, &spec)?, storage.clone()))
+            }
         };
         Ok(Self {
             generation: Generation::read(folder, &config)?,
@@ -104,12 +107,13 @@ impl Checkpoint {
     pub fn open_gguf(path: &Path) -> Result<Self> {
         let file = Arc::new(Gguf::open(path)?);
         let (config, spec) = file.describe()?;
+        let storage = Storage { listed: Arc::new(file.formats(&spec)?), ..Storage::of(&config)? };
         Ok(Self {
-            storage: Storage { listed: Arc::new(file.formats(&spec)?), ..Storage::of(&config)? },
             generation: file.generation()?,
             config,
             spec,
-            weights: Box::new(gguf::Weights(file.clone())),
+            weights: Box::new(Stored(gguf::Weights(file.clone()), storage.clone())),
+            storage,
             folder: path.into(),
             gguf: Some(file),
         })

@@ -40,6 +40,28 @@ pub trait WeightSource: Send + Sync {
     fn locate(&self, _param: &Param) -> Result<Option<Vec<Located>>> {
         Ok(None)
     }
+
+    /// The formats of its parameters, if they are known before any is read.
+    fn storage(&self) -> Option<&Storage> {
+        None
+    }
+}
+
+/// A source that also tells its formats.
+pub(crate) struct Stored<S>(pub S, pub Storage);
+
+impl<S: WeightSource> WeightSource for Stored<S> {
+    fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
+        self.0.matrices(param)
+    }
+
+    fn locate(&self, param: &Param) -> Result<Option<Vec<Located>>> {
+        self.0.locate(param)
+    }
+
+    fn storage(&self) -> Option<&Storage> {
+        Some(&self.1)
+    }
 }
 
 /// The formats that a model's parameters have.

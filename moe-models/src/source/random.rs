@@ -81,6 +81,10 @@ impl RandomWeights {
 }
 
 impl WeightSource for RandomWeights {
+    fn storage(&self) -> Option<&Storage> {
+        Some(&self.storage)
+    }
+
     fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
         let matrix = self.matrix(param)?;
         if self.copies == Copies::Shared {

@@ -13,7 +13,7 @@ pub(crate) use ranking::Ranking;
 pub use replay::{Policy, Routes};
 
 /// An expert of a model: the place of its layer among those that have experts, and its id there.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub layer: usize,
     pub expert: usize,

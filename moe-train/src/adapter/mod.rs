@@ -6,7 +6,7 @@ mod peft;
 use std::{collections::HashMap, sync::Arc};
 
 pub(crate) use layout::check_target;
-use moe_core::{Format, HostMatrix};
+use moe_core::{HostMatrix};
 use moe_models::{Checkpoint, Param, Storage, WeightSource, checkpoint, spec::ParamId};
 use ndarray::{Array2, linalg::general_mat_mul};
 use rayon::prelude::*;
@@ -48,7 +48,7 @@ impl Adapter {
         let format = |param: Param| (param.id, if self.touches(&param) { float } else { storage.format(&param) });
         checkpoint.storage =
             Storage { float, recipe: None, listed: Arc::new(checkpoint.spec.params().map(format).collect()) };
-        checkpoint.weights = Box::new(Adapted { base: checkpoint.weights, adapter: self, float });
+        checkpoint.weights = Box::new(Adapted { base: checkpoint.weights, adapter: self, storage: checkpoint.storage.clone() });
         checkpoint
     }
 
@@ -60,7 +60,7 @@ impl Adapter {
 struct Adapted {
     base: Box<dyn WeightSource>,
     adapter: Adapter,
-    float: Format,
+    storage: Storage,
 }
 
 impl WeightSource for Adapted {
@@ -74,8 +74,16 @@ impl WeightSource for Adapted {
             if let Some(Factors { a, b, scale }) = self.adapter.factors.get(&(param.id, index)) {
                 general_mat_mul(*scale, b, a, 1.0, &mut values);
             }
-            checkpoint::as_floats(param, &HostMatrix::from_f32(values.view())?, self.float)
+            checkpoint::as_floats(param, &HostMatrix::from_f32(values.view())?, self.storage.float)
         };
         matrices.into_par_iter().enumerate().map(adapt).collect()
+    }
+
+    fn locate(&self, param: &Param) -> moe_models::Result<Option<Vec<moe_models::Located>>> {
+        if self.adapter.touches(param) { Ok(None) } else { self.base.locate(param) }
+    }
+
+    fn storage(&self) -> Option<&Storage> {
+        Some(&self.storage)
     }
 }

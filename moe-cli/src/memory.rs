@@ -1,0 +1,146 @@
+//! Memory budgets, fitting a model into them, and what offloading reports.
+
+use std::{cell::Cell, path::PathBuf};
+
+use anyhow::{Result, anyhow};
+use indicatif::DecimalBytes;
+use moe_engine::{ExpertUsage, Settings, trace::TraceReader};
+use moe_models::{ModelSpec, Storage};
+use moe_offload::{Budget, Error, Memory, Placement};
+use serde_json::{Value, json};
+use sysinfo::{CGroupLimits, Process, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::{backends::Backend, output::note};
+
+#[derive(clap::Args, Clone)]
+pub struct MemoryOptions {
+    /// The most memory for the whole process, such as 900M or 12G; experts that do not fit are read from disk
+    /// [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<u64>,
+    /// The same for a GPU; experts that do not fit stay on the host [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    device_memory: Option<u64>,
+    /// Tells offloading which experts are hot from the start; `analyze --trace` writes it
+    #[arg(long, value_name = "FILE")]
+    routing_trace: Option<PathBuf>,
+}
+
+/// The memory that a command's models share.
+pub struct Budgets {
+    options: MemoryOptions,
+    /// With what the process held before any model.
+    whole: Budget,
+    /// By the models so far, on the host and on the device.
+    claimed: Cell<[u64; 2]>,
+}
+
+impl Budgets {
+    pub fn new(options: MemoryOptions, backend: &Backend) -> Self {
+        // The driver takes some for kernels and graphs as they are first used.
+        let free_on_device = backend.free_memory.map_or(u64::MAX / 2, |free| free - free / 16);
+        let device = (!backend.uses_host_memory).then(|| options.device_memory.unwrap_or(free_on_device));
+        let whole = Budget::new(options.memory.unwrap_or_else(free_memory), device);
+        Self { options, whole, claimed: Cell::default() }
+    }
+
+    /// Whether either was given on the command line.
+    pub fn are_given(&self) -> bool {
+        self.options.memory.or(self.options.device_memory).is_some()
+    }
+
+    /// `--memory`.
+    pub fn given_for_host(&self) -> Option<u64> {
+        self.options.memory
+    }
+
+    /// That of the process.
+    pub fn host(&self) -> u64 {
+        self.whole.host
+    }
+
+    /// That of the memory which the backend computes from.
+    pub fn for_tensors(&self) -> u64 {
+        self.whole.device.unwrap_or(self.whole.host)
+    }
+
+    pub fn trace(&self) -> Result<Option<TraceReader>> {
+        Ok(self.options.routing_trace.as_deref().map(TraceReader::open).transpose()?)
+    }
+
+    /// Fits a model beside those that have been placed, and says how if it is offloaded.
+    pub fn place(&self, spec: &ModelSpec, storage: &Storage, settings: Settings) -> Result<Placement> {
+        let [on_host, on_device] = self.claimed.get();
+        let budget = Budget { taken: self.whole.taken + on_host, device_taken: on_device, ..self.whole };
+        let placement = match Placement::new(spec, storage, settings, budget) {
+            Err(error @ Error::TooSmall { memory, .. }) => return self.refuse(&error, memory, settings),
+            other => other?,
+        };
+        self.claimed.set([on_host + placement.claim[0], on_device + placement.claim[1]]);
+        placement.describe(spec).inspect(|line| note(line));
+        Ok(placement)
+    }
+
+    fn refuse(&self, error: &Error, memory: Memory, settings: Settings) -> Result<Placement> {
+        match (memory, self.options.memory, self.options.device_memory) {
+            (Memory::Host, Some(_), _) => Err(anyhow!("{error}; raise --memory, or use smaller --weights")),
+            (Memory::Device, _, Some(_)) => Err(anyhow!("{error}; raise --device-memory, or use --backend cpu")),
+            (Memory::Device, _, None) => Err(anyhow!("{error}; use smaller --weights, or --backend cpu")),
+            // Mapped weights can be paged in and out, and the system may have swap.
+            (Memory::Host, None, _) => {
+                note(format_args!("warning: {error}; with no more than that free, it will be slow or be killed"));
+                Ok(Placement::resident(settings))
+            }
+        }
+    }
+}
+
+/// What this process could still take: of the machine's memory, and of that of any container or cgroup that it is in.
+pub fn free_memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let own = sysinfo::get_current_pid().ok();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(own.as_slice()), false, ProcessRefreshKind::nothing());
+    let limits = [system.cgroup_limits(), own.and_then(|own| system.process(own)).and_then(Process::cgroup_limits)];
+    // The page cache is not counted, since it gives way.
+    let free = |limits: CGroupLimits| limits.total_memory.saturating_sub(limits.rss);
+    limits.into_iter().flatten().map(free).fold(system.available_memory(), u64::min)
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    parse_size::Config::new().with_binary().parse_size(text).map_err(|_| "it must be a size such as 900M or 12G".into())
+}
+
+/// `object` with the keys that tell how the experts were found. `usage` is `None` if they are resident.
+pub fn with_usage(mut object: Value, usage: Option<ExpertUsage>) -> Value {
+    let totals = usage.unwrap_or_default();
+    object["hit_rate"] = totals.hit_rate().into();
+    object["bytes_read"] = totals.bytes_read.into();
+    object["stall_seconds"] = totals.stall.as_secs_f64().into();
+    object["offload"] = usage.map_or(Value::Null, usage_json);
+    object
+}
+
+pub fn usage_json(usage: ExpertUsage) -> Value {
+    json!({
+        "hit_rate": usage.hit_rate(),
+        "hits": usage.hits,
+        "prefetched": usage.prefetched,
+        "misses": usage.misses,
+        "mispredicted": usage.mispredicted,
+        "device_hits": usage.device_hits,
+        "device_copies": usage.device_copies,
+        "bytes_read": usage.bytes_read,
+        "stall_seconds": usage.stall.as_secs_f64(),
+        "disk_busy_seconds": usage.disk_busy.as_secs_f64(),
+    })
+}
+
+pub fn usage_text(usage: ExpertUsage) -> String {
+    let ExpertUsage { hits, prefetched, misses, device_hits, bytes_read, stall, .. } = usage;
+    let percent = |count: u64| 100.0 * count as f64 / (hits + prefetched + misses).max(1) as f64;
+    let on_device = if device_hits > 0 { format!(" ({:.0}% on the GPU)", percent(device_hits)) } else { String::new() };
+    let (hits, ahead, read, stall) =
+        (percent(hits), percent(prefetched), DecimalBytes(bytes_read), stall.as_secs_f64());
+    format!("{hits:.0}% hits{on_device}, {ahead:.0}% prefetched, {read} read, {stall:.2} s stalled")
+}

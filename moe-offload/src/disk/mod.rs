@@ -1,0 +1,14 @@
+//! Reading weights from their files into memory that we account for, past the system's page cache.
+
+mod catalog;
+mod files;
+mod layout;
+mod reader;
+mod resident;
+mod slots;
+
+pub use catalog::Catalog;
+pub use layout::BLOCK;
+pub use reader::{Arrival, Reader, Urgency};
+pub use resident::Unmapped;
+pub use slots::{Slot, Slots};
