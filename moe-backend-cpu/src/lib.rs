@@ -19,11 +19,13 @@ mod weights;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use bytes::Bytes;
 use forecast::Forecast;
 pub use limits::Limits;
 use memory::Aligned;
 use moe_core::{Backend, Buffer, CheckedOp, Device, Error, Format, HostMatrix, Op, Replay, Result, Tensor};
 use ops::Executor;
+use repacked::Repacked;
 pub use simd::Isa;
 
 /// The most threads that [`Cpu::device`] takes.
@@ -80,6 +82,17 @@ impl Backend for Cpu {
             }
             _ => Arc::new(weights::Loaded::from(matrices)),
         })
+    }
+
+    fn repack(&self, matrix: &HostMatrix) -> Option<Vec<u8>> {
+        if let Format::Gguf(kind) = matrix.format() { Some(Repacked::one(kind, matrix)) } else { None }
+    }
+
+    fn load_repacked(&self, format: Format, shape: [usize; 2], matrices: &[Bytes]) -> Result<Buffer> {
+        let Format::Gguf(kind) = format else {
+            return Err(Error::operands("load", format!("{format} is never repacked")));
+        };
+        Ok(Arc::new(Repacked::over(kind, shape, matrices)?))
     }
 
     fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {

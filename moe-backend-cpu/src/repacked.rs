@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use bytes::Bytes;
 use memmap2::{MmapMut, MmapRaw};
 use moe_core::{
     Error, HostMatrix, Result,
@@ -14,7 +15,7 @@ use moe_core::{
 
 use crate::{
     kernel::gguf::{Band, repack},
-    memory::{LINE, row},
+    memory::LINE,
     pool::{Disjoint, Pool},
 };
 
@@ -49,14 +50,18 @@ impl Arena {
     }
 }
 
-/// The buffer of a GGUF weight: the codes of all its matrices, then their scales.
-pub struct Repacked {
-    slab: Arc<MmapRaw>,
-    range: Range<usize>,
-    count: usize,
-    /// Of codes and of scales.
-    matrix_bytes: [usize; 2],
+/// Bytes that an [`Arena`] has given out and that are no longer written.
+struct Filled(Arc<MmapRaw>, Range<usize>);
+
+impl AsRef<[u8]> for Filled {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range lies in the slab, and is not written any more.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().add(self.1.start), self.1.len()) }
+    }
 }
+
+/// The buffer of a GGUF weight: the codes and the scales of each matrix.
+pub struct Repacked(Vec<[Bytes; 2]>);
 
 impl Repacked {
     pub fn new(kind: Kind, matrices: &[HostMatrix], arena: &mut Arena, pool: &mut Pool) -> Result<Self> {
@@ -73,15 +78,37 @@ impl Repacked {
             let scales = unsafe { scales.row(band, scale_bytes) };
             repack(kind, cols, source.expect("the matrices have one shape"), [codes, scales]);
         });
-        Ok(Self { slab, range, count, matrix_bytes: [bands * code_bytes, bands * scale_bytes] })
+        let mut codes = Bytes::from_owner(Filled(slab, range));
+        let mut scales = codes.split_off(count * bands * code_bytes);
+        Ok(Self(
+            (0..count).map(|_| [codes.split_to(bands * code_bytes), scales.split_to(bands * scale_bytes)]).collect(),
+        ))
+    }
+
+    /// One matrix on this thread: its codes, then its scales.
+    pub fn one(kind: Kind, matrix: &HostMatrix) -> Vec<u8> {
+        let (bands, [code_bytes, scale_bytes]) = (matrix.rows().div_ceil(ROWS), Band::new(kind, matrix.cols()).bytes());
+        let mut bytes = vec![0; bands * (code_bytes + scale_bytes)];
+        let (codes, scales) = bytes.split_at_mut(bands * code_bytes);
+        let outputs = codes.chunks_mut(code_bytes).zip(scales.chunks_mut(scale_bytes));
+        for (source, out) in matrix.codes().chunks(matrix.codes().len() / matrix.rows() * ROWS).zip(outputs) {
+            repack(kind, matrix.cols(), source, out.into());
+        }
+        bytes
+    }
+
+    /// From matrices that [`one`](Self::one) made. Kernels rely on the sizes that are checked here.
+    pub fn over(kind: Kind, [rows, cols]: [usize; 2], matrices: &[Bytes]) -> Result<Self> {
+        let [codes, scales] = Band::new(kind, cols).bytes().map(|bytes| bytes * rows.div_ceil(ROWS));
+        if matrices.iter().any(|bytes| bytes.len() != codes + scales || !bytes.as_ptr().addr().is_multiple_of(LINE)) {
+            return Err(Error::operands("load", format!("a repacked matrix is {} aligned bytes", codes + scales)));
+        }
+        Ok(Self(matrices.iter().map(|bytes| [bytes.slice(..codes), bytes.slice(codes..)]).collect()))
     }
 
     /// The codes and the scales of one matrix.
     #[inline]
     pub fn matrix(&self, index: usize) -> [&[u8]; 2] {
-        // SAFETY: the range lies in the slab, and is not written after `new`.
-        let memory = unsafe { std::slice::from_raw_parts(self.slab.as_ptr().add(self.range.start), self.range.len()) };
-        let (codes, scales) = memory.split_at(self.count * self.matrix_bytes[0]);
-        [row(codes, index, self.matrix_bytes[0]), row(scales, index, self.matrix_bytes[1])]
+        self.0[index].each_ref().map(|bytes| &bytes[..])
     }
 }

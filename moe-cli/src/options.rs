@@ -1,6 +1,10 @@
 //! The options that every model command shares, and opening a model by them.
 
-use std::{panic::resume_unwind, path::{Path, PathBuf}, thread};
+use std::{
+    panic::resume_unwind,
+    path::{Path, PathBuf},
+    thread,
+};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{Buffer, CheckedOp, HostMatrix, Op, Result, Tensor};
+use bytes::Bytes;
+
+use crate::{Buffer, CheckedOp, Error, Format, HostMatrix, Op, Result, Tensor};
 
 /// A device: memory, and one queue of [`Op`]s that take effect in order.
 ///
@@ -26,6 +28,17 @@ pub trait Backend: Send + Sync {
     /// Whether [`load`](Self::load) takes [`Format::Int4`](crate::Format::Int4). If not, it gets the same values as FP8.
     fn holds_int4(&self) -> bool {
         false
+    }
+
+    /// What [`load`](Self::load) would make of `matrix`, if that is a copy in the host's memory. It is for a caller
+    /// that keeps matrices in memory of its own, and makes many weights of each.
+    fn repack(&self, _matrix: &HostMatrix) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Takes [repacked](Self::repack) matrices as a single weight, without a copy. Each starts on a cache line.
+    fn load_repacked(&self, format: Format, _shape: [usize; 2], _matrices: &[Bytes]) -> Result<Buffer> {
+        Err(Error::Unsupported { backend: self.name().into(), what: format!("repacked {format} weights") })
     }
 
     /// Overwrites the start of `dst`, after all queued ops and before all later ones.

@@ -7,7 +7,7 @@ use moe_engine::ExpertUsage;
 use moe_models::{WeightSource, model::RoutedExperts};
 
 use crate::{
-    disk::{Arrival, Catalog, Reader, Slot, Slots, Urgency},
+    disk::{Arrival, Catalog, Reader, Slot, Slots, THREADS, Urgency},
     gauge::Gauge,
     policy::{Forecast, Key, Ranking},
     weights::{Wave, Weights},
@@ -74,7 +74,8 @@ impl Cache {
     pub fn over_disk(catalog: Catalog, size: Size, forecast: Forecast) -> Result<Self> {
         let entries = catalog.counts().map(|count| (0..count).map(|_| Entry::Absent).collect()).collect();
         let slots = Slots::new(size.most.min(catalog.counts().sum()), catalog.slot_bytes())?;
-        let gauge = size.budget.map(|budget| Gauge::new(budget.saturating_sub(catalog.scratch_bytes() as u64)));
+        let gauge =
+            size.budget.map(|budget| Gauge::new(budget.saturating_sub((THREADS * catalog.scratch_bytes()) as u64)));
         let disk = Disk { reader: Reader::new(catalog)?, slots, fewest: size.fewest, gauge };
         Ok(Self::new(entries, forecast, Some(disk)))
     }
@@ -83,7 +84,7 @@ impl Cache {
     pub fn whole(source: &dyn WeightSource, layers: &[RoutedExperts], forecast: Forecast) -> moe_models::Result<Self> {
         let entries = layers.iter().map(|layer| {
             let params = layer.params.iter().map(|param| source.checked(param)).collect::<Result<Vec<_>, _>>()?;
-            let weights = |expert: usize| params.iter().map(|matrices| matrices[expert].clone()).collect();
+            let weights = |expert: usize| params.iter().map(|matrices| matrices[expert].clone().into()).collect();
             let entry = |expert| Entry::Present { slot: 0, is_guess: false, weights: weights(expert) };
             Ok((0..layer.slots).map(entry).collect())
         });

@@ -88,7 +88,7 @@ impl<'a> Loader<'a> {
         let fewest = FEWEST_SLOTS.max(offload.device_slots.unwrap_or(0));
         let most = if offload.host_budget.is_some() { usize::MAX } else { slots.max(fewest) };
         Ok(Cache::over_disk(
-            Catalog::new(self.source, layers)?,
+            Catalog::new(self.source, layers, offload.device_slots.is_none().then(|| self.device.clone()))?,
             Size { fewest, most, budget: offload.host_budget },
             forecast,
         )?)

@@ -184,7 +184,7 @@ mod tests {
         };
         Model::load_with(cx, &spec, &*weights, note).unwrap();
         let (catalog, size) =
-            (Catalog::new(&*weights, &layers).unwrap(), Size { fewest: 2, most: slots, budget: None });
+            (Catalog::new(&*weights, &layers, None).unwrap(), Size { fewest: 2, most: slots, budget: None });
         Tiers::new(layers, Cache::over_disk(catalog, size, Forecast::new([(4, 2); 2])).unwrap(), None, 0)
     }
 

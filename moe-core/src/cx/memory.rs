@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use ndarray::{Array2, ArrayView, Dimension};
 
 use super::Cx;
@@ -52,6 +53,20 @@ impl Cx {
         }
         let shape = [matrices.len(), first.rows(), first.cols()];
         Ok(Tensor::new(self.backend.load(matrices)?, DType::Weight(first.format()), &shape))
+    }
+
+    /// [`load`](Self::load) for matrices of `format` and `shape` that the backend has [repacked](crate::Backend::repack).
+    pub fn load_repacked(
+        &self,
+        format: Format,
+        shape @ [rows, cols]: [usize; 2],
+        matrices: &[Bytes],
+    ) -> Result<Tensor> {
+        if matrices.is_empty() || format.byte_lens(rows, cols).is_none() {
+            return Err(Error::operands("load", format!("no weight is {} of {format}{shape:?}", matrices.len())));
+        }
+        let buffer = self.backend.load_repacked(format, shape, matrices)?;
+        Ok(Tensor::new(buffer, DType::Weight(format), &[matrices.len(), rows, cols]))
     }
 
     /// Replaces a tensor's values.

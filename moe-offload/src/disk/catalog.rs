@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use moe_core::HostMatrix;
+use moe_core::Device;
 use moe_models::{Error, Located, Result, WeightSource, model::RoutedExperts};
 
 use super::{
     Slot,
     files::Files,
-    layout::{Layout, bytes_within, copy_out, pieces, with_pieces},
+    layout::{Layout, bytes_within, copy_out},
 };
-use crate::{policy::Key, weights::Weights};
+use crate::{
+    policy::Key,
+    weights::{Matrix, Weights},
+};
 
 /// Kernels load whole cache lines.
 const LINE: usize = 64;
@@ -23,14 +26,16 @@ pub struct Catalog {
     pub(super) files: Files,
     /// By layer, expert and parameter.
     experts: Vec<Vec<Vec<Located>>>,
+    only_user: Option<Device>,
     slot_bytes: usize,
     rearranges: bool,
 }
 
 impl Catalog {
-    /// Opens the files and reads nothing.
-    pub fn new(source: &dyn WeightSource, layers: &[RoutedExperts]) -> Result<Self> {
-        let mut catalog = Self { files: Files::default(), experts: Vec::new(), slot_bytes: 0, rearranges: false };
+    /// Opens the files and reads nothing. If one backend is the `only_user` of the experts, they are kept in its layout.
+    pub fn new(source: &dyn WeightSource, layers: &[RoutedExperts], only_user: Option<Device>) -> Result<Self> {
+        let mut catalog =
+            Self { files: Files::default(), experts: Vec::new(), only_user, slot_bytes: 0, rearranges: false };
         for layer in layers {
             let mut experts = vec![Vec::new(); layer.slots];
             for param in &layer.params {
@@ -50,7 +55,7 @@ impl Catalog {
     fn measure(&mut self, experts: &[Vec<Located>]) -> Result<()> {
         let layout = Layout::new(&experts[0]);
         let zeros = Bytes::from(vec![0; layout.len()]);
-        let matrices = layout.assemble(&experts[0], &zeros)?;
+        let matrices = self.assemble(&experts[0], &layout, &zeros)?;
         let mut bytes = experts.iter().map(|expert| Layout::new(expert).len()).max().unwrap_or(0);
         if is_rearranged(&matrices, &zeros) {
             (bytes, self.rearranges) = (bytes.max(packed_len(&matrices)), true);
@@ -71,7 +76,7 @@ impl Catalog {
 
     /// The heap that finishing one expert takes for a moment.
     pub fn scratch_bytes(&self) -> usize {
-        if self.rearranges { 2 * self.slot_bytes } else { 0 }
+        if self.rearranges { self.slot_bytes } else { 0 }
     }
 
     pub(super) fn layout(&self, key: Key) -> Layout {
@@ -81,30 +86,44 @@ impl Catalog {
     /// The expert whose `layout` has been read into `slot`. The slot is free again when the last matrix goes.
     pub(super) fn finish(&self, key: Key, layout: &Layout, slot: Slot) -> Result<Weights> {
         let slot = Arc::new(slot);
-        let matrices = layout.assemble(&self.experts[key.layer][key.expert], &share(slot.clone()))?;
+        let mut matrices = self.assemble(&self.experts[key.layer][key.expert], layout, &share(slot.clone()))?;
         if !is_rearranged(&matrices, &slot) || packed_len(&matrices) > slot.len() {
             return Ok(matrices.into());
         }
         // They go back into the slot, or the expert would take its memory twice.
-        let copies = copy_out(&matrices, &slot)?;
-        drop(matrices);
+        copy_out(&mut matrices, &slot);
         let (mut slot, mut end) = (Arc::into_inner(slot).expect("no view of the slot is left"), 0);
-        for piece in pieces(&copies) {
+        for piece in pieces(&matrices) {
             slot[end..][..piece.len()].copy_from_slice(piece);
             end += piece.len().next_multiple_of(LINE);
         }
         let mut rest = share(Arc::new(slot));
-        Ok(with_pieces(&copies, |piece| rest.split_to(piece.len().next_multiple_of(LINE)).slice(..piece.len()))?.into())
+        for piece in matrices.iter_mut().flat_map(|matrix| &mut matrix.pieces) {
+            *piece = rest.split_to(piece.len().next_multiple_of(LINE)).slice(..piece.len());
+        }
+        Ok(matrices.into())
+    }
+
+    fn assemble(&self, expert: &[Located], layout: &Layout, buffer: &Bytes) -> Result<Vec<Matrix>> {
+        let mut matrices = layout.assemble(expert, buffer)?;
+        if let Some(device) = &self.only_user {
+            matrices.iter_mut().try_for_each(|matrix| matrix.repack_for(device))?;
+        }
+        Ok(matrices)
     }
 }
 
-fn packed_len(matrices: &[HostMatrix]) -> usize {
+fn pieces(matrices: &[Matrix]) -> impl Iterator<Item = &Bytes> {
+    matrices.iter().flat_map(|matrix| &matrix.pieces)
+}
+
+fn packed_len(matrices: &[Matrix]) -> usize {
     pieces(matrices).map(|piece| piece.len().next_multiple_of(LINE)).sum()
 }
 
-fn is_rearranged(matrices: &[HostMatrix], buffer: &[u8]) -> bool {
+fn is_rearranged(matrices: &[Matrix], buffer: &[u8]) -> bool {
     let all: usize = pieces(matrices).map(Bytes::len).sum();
-    all - bytes_within(matrices, buffer) > all / STRAY_SHARE
+    all - bytes_within(matrices, buffer) > all / STRAY_SHARE || matrices.iter().any(Matrix::is_repacked)
 }
 
 fn share(slot: Arc<Slot>) -> Bytes {

@@ -3,8 +3,9 @@
 use std::{ops::Range, path::Path, sync::Arc};
 
 use bytes::Bytes;
-use moe_core::HostMatrix;
 use moe_models::{Extent, Located, Result};
+
+use crate::weights::Matrix;
 
 /// Direct reads need offsets, lengths and buffers that are multiples of the device's block, which is at most this.
 pub const BLOCK: usize = 4096;
@@ -67,9 +68,10 @@ impl Layout {
     }
 
     /// The matrices that it was made for, from the filled buffer.
-    pub fn assemble(&self, matrices: &[Located], buffer: &Bytes) -> Result<Vec<HostMatrix>> {
-        let view = |extent| buffer.slice(self.find(extent));
-        matrices.iter().map(|matrix| matrix.assemble(&matrix.extents().iter().map(view).collect::<Vec<_>>())).collect()
+    pub fn assemble(&self, matrices: &[Located], buffer: &Bytes) -> Result<Vec<Matrix>> {
+        let view = |extent: &Extent| buffer.slice(self.find(extent));
+        let assemble = |matrix: &Located| matrix.assemble(&matrix.extents().iter().map(view).collect::<Vec<_>>());
+        matrices.iter().map(|matrix| assemble(matrix).map(Matrix::from)).collect()
     }
 
     fn find(&self, Extent { file, range }: &Extent) -> Range<usize> {
@@ -80,27 +82,16 @@ impl Layout {
     }
 }
 
-/// The codes and the scales of each matrix.
-pub fn pieces(matrices: &[HostMatrix]) -> impl Iterator<Item = &Bytes> {
-    matrices.iter().flat_map(|matrix| [matrix.codes(), matrix.scales()])
-}
-
 /// The bytes of `matrices` that are views of `buffer`.
-pub fn bytes_within(matrices: &[HostMatrix], buffer: &[u8]) -> usize {
-    pieces(matrices).filter(|piece| buffer.as_ptr_range().contains(&piece.as_ptr())).map(Bytes::len).sum()
+pub fn bytes_within(matrices: &[Matrix], buffer: &[u8]) -> usize {
+    let pieces = matrices.iter().flat_map(|matrix| &matrix.pieces);
+    pieces.filter(|piece| buffer.as_ptr_range().contains(&piece.as_ptr())).map(Bytes::len).sum()
 }
 
-/// The same matrices, with each of their [`pieces`] replaced in turn.
-pub fn with_pieces(matrices: &[HostMatrix], mut other: impl FnMut(&Bytes) -> Bytes) -> Result<Vec<HostMatrix>> {
-    let moved = |old: &HostMatrix| {
-        Ok(HostMatrix::new(old.format(), [old.rows(), old.cols()], other(old.codes()), other(old.scales()))?)
-    };
-    matrices.iter().map(moved).collect()
-}
-
-/// The same matrices, none of which is a view of `buffer`.
-pub fn copy_out(matrices: &[HostMatrix], buffer: &[u8]) -> Result<Vec<HostMatrix>> {
+/// Replaces the views of `buffer` with copies.
+pub fn copy_out(matrices: &mut [Matrix], buffer: &[u8]) {
     // Even an empty piece may keep its buffer alive.
-    let is_view = |piece: &Bytes| piece.is_empty() || buffer.as_ptr_range().contains(&piece.as_ptr());
-    with_pieces(matrices, |piece| if is_view(piece) { Bytes::copy_from_slice(piece) } else { piece.clone() })
+    let is_view = |piece: &&mut Bytes| piece.is_empty() || buffer.as_ptr_range().contains(&piece.as_ptr());
+    let views = matrices.iter_mut().flat_map(|matrix| &mut matrix.pieces).filter(is_view);
+    views.for_each(|piece| *piece = Bytes::copy_from_slice(piece));
 }

@@ -9,6 +9,6 @@ mod slots;
 
 pub use catalog::Catalog;
 pub use layout::BLOCK;
-pub use reader::{Arrival, Reader, Urgency};
+pub use reader::{Arrival, Reader, THREADS, Urgency};
 pub use resident::Unmapped;
 pub use slots::{Slot, Slots};

@@ -18,7 +18,7 @@ use super::{
 use crate::{policy::Key, weights::Weights};
 
 /// Reads in flight. Flash needs several to reach its speed.
-const THREADS: usize = 8;
+pub const THREADS: usize = 8;
 /// Of those, the most that may be guesses. A needed read finds a thread at once, and little in the disk's queue.
 const AHEAD_DEPTH: usize = 4;
 
@@ -47,8 +47,6 @@ struct Shared {
     state: Mutex<State>,
     has_work: Condvar,
     has_arrivals: Condvar,
-    /// Held while an expert is assembled, so that only one at a time takes scratch memory.
-    assembling: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -79,8 +77,8 @@ struct Load {
 
 impl Reader {
     pub fn new(catalog: Catalog) -> Result<Self> {
-        let (state, has_work, has_arrivals, assembling) = Default::default();
-        let shared = Arc::new(Shared { catalog, state, has_work, has_arrivals, assembling });
+        let (state, has_work, has_arrivals) = Default::default();
+        let shared = Arc::new(Shared { catalog, state, has_work, has_arrivals });
         let mut reader = Self { shared, threads: Vec::new() };
         for index in 0..THREADS {
             let shared = reader.shared.clone();
@@ -211,7 +209,6 @@ impl Shared {
         if let Some(failure) = load.ended_early.get() {
             return failure.clone().map(Err);
         }
-        let _alone = self.assembling.lock();
         // A panic here must still end the load, or its step would wait for ever.
         let made = catch_unwind(AssertUnwindSafe(|| self.catalog.finish(load.key, &load.layout, slot)));
         let made = made.map_err(|_| "assembling an expert panicked".into());

@@ -35,9 +35,11 @@ impl WeightSource for Unmapped<'_> {
             end += span.len();
         }
         let buffer = Bytes::from_owner(buffer);
-        let matrices = layout.assemble(&located, &buffer)?;
+        let mut matrices = layout.assemble(&located, &buffer)?;
         // A part of a fused tensor must not keep the rest of it.
-        let is_mostly_used = bytes_within(&matrices, &buffer) >= buffer.len() - buffer.len() / 16;
-        if is_mostly_used { Ok(matrices) } else { copy_out(&matrices, &buffer) }
+        if bytes_within(&matrices, &buffer) < buffer.len() - buffer.len() / 16 {
+            copy_out(&mut matrices, &buffer);
+        }
+        matrices.iter().map(|matrix| Ok(matrix.plain()?)).collect()
     }
 }

@@ -6,7 +6,7 @@ mod peft;
 use std::{collections::HashMap, sync::Arc};
 
 pub(crate) use layout::check_target;
-use moe_core::{HostMatrix};
+use moe_core::HostMatrix;
 use moe_models::{Checkpoint, Param, Storage, WeightSource, checkpoint, spec::ParamId};
 use ndarray::{Array2, linalg::general_mat_mul};
 use rayon::prelude::*;
@@ -48,7 +48,8 @@ impl Adapter {
         let format = |param: Param| (param.id, if self.touches(&param) { float } else { storage.format(&param) });
         checkpoint.storage =
             Storage { float, recipe: None, listed: Arc::new(checkpoint.spec.params().map(format).collect()) };
-        checkpoint.weights = Box::new(Adapted { base: checkpoint.weights, adapter: self, storage: checkpoint.storage.clone() });
+        checkpoint.weights =
+            Box::new(Adapted { base: checkpoint.weights, adapter: self, storage: checkpoint.storage.clone() });
         checkpoint
     }
 
