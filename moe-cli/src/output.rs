@@ -8,6 +8,8 @@ use std::{
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use moe_models::Progress;
 
+use crate::parallel;
+
 /// Writes part of a result at once.
 pub fn show(text: impl Display) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
@@ -26,6 +28,9 @@ pub fn show_table(rows: &[(&str, String)]) -> io::Result<()> {
 }
 
 pub fn note(text: impl Display) {
+    if parallel::follows() {
+        return;
+    }
     // With stderr gone there is nowhere left to complain.
     let _ = writeln!(io::stderr(), "{text}");
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use moe_core::{Device, Fabric};
 use moe_engine::{Engine, Runner};
 use moe_models::{Checkpoint, ModelSpec, WeightSource};
-use moe_parallel::{Axes, Job, Mpi, Network, Placement, Ranks, Staged, Worker, weights_digest};
+use moe_parallel::{Axes, Job, Mpi, Network, Placement, Ranks, Staged, Worker, files_digest};
 
 use crate::{
     backends, input,
@@ -54,7 +54,7 @@ pub struct Parallel {
 
 impl Parallel {
     /// Joins the job, if one is asked for. Commands do this first. Returns whether this process reads and prints.
-    pub fn leads(&self) -> Result<bool> {
+    pub fn leads(&self, options: &ModelOptions) -> Result<bool> {
         if self.expert_parallel && JOINED.get().is_none() {
             let mpi = Mpi::join(Duration::from_secs(self.rank_timeout as u64))?;
             let ranks = Ranks::new(mpi.clone());
@@ -63,9 +63,13 @@ impl Parallel {
             let place = format!("{} {cores}", mpi.host(mpi.rank()));
             let sharing_cores =
                 ranks.gather(place.as_bytes())?.iter().filter(|other| *other == place.as_bytes()).count();
-            JOINED.get_or_init(|| Joined { mpi, ranks, sharing_cores });
+            let joined = JOINED.get_or_init(|| Joined { mpi, ranks, sharing_cores });
+            // One that cannot be read is reported when it is loaded.
+            let files = options.adapter.iter().map(|folder| folder.join("adapter_model.safetensors"));
+            let digest = files_digest(&Vec::from_iter(files)).unwrap_or_default();
+            joined.ranks.agree(&[("an adapter with the digest", digest)])?;
         }
-        Ok(JOINED.get().is_none_or(|joined| joined.ranks.me() == 0))
+        Ok(!follows())
     }
 
     /// All that a rank other than the first does: it loads its part of `model` and works until the first is done.
@@ -84,8 +88,14 @@ impl Parallel {
 
     /// The runner of the rank that leads. Any other works until that is dropped, and gets `None`.
     pub fn runner(&self, host: &Host, checkpoint: &Checkpoint) -> Result<Option<Runner>> {
-        let digest = if self.expert_parallel { weights_digest(checkpoint)? } else { String::new() };
-        self.runner_of(host, &checkpoint.spec, &*checkpoint.weights, &digest)
+        self.runner_of(host, &checkpoint.spec, &*checkpoint.weights, &self.digest(Some(checkpoint))?)
+    }
+
+    /// What ranks compare of a checkpoint's weights.
+    pub fn digest(&self, checkpoint: Option<&Checkpoint>) -> Result<String> {
+        let mut files = checkpoint.filter(|_| self.expert_parallel).map_or(Ok(Vec::new()), Checkpoint::files)?;
+        files.retain(|path| !path.extension().is_some_and(|end| end == "json" || end == "jinja"));
+        Ok(files_digest(&files)?)
     }
 
     /// The same for any `weights`. Ranks compare their `digest`.
@@ -119,6 +129,11 @@ impl Parallel {
         let fabric = backends::direct_fabric(device, ranks, !self.no_nccl)?.unwrap_or_else(staged);
         Ok(Some(Job { ranks: ranks.clone(), fabric, mesh, placement }))
     }
+}
+
+/// Whether this is a rank other than the first, which prints nothing.
+pub fn follows() -> bool {
+    JOINED.get().is_some_and(|joined| joined.ranks.me() > 0)
 }
 
 /// How many ranks the job has; 1 without one.

@@ -3,21 +3,19 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use moe_models::{Checkpoint, Error, Result};
+use moe_models::{Error, Result};
 
 /// Spread evenly over the files. A change to 1% of the bytes is missed about once in a billion.
 const SAMPLES: u64 = 2048;
 const SAMPLE_BYTES: u64 = 1024;
 
-/// A short hash of the sizes of a checkpoint's weight files and of 2 MiB of samples from all over them.
-pub fn weights_digest(checkpoint: &Checkpoint) -> Result<String> {
-    let is_text = |path: &Path| path.extension().is_some_and(|end| end == "json" || end == "jinja");
-    let (files, mut hash) =
-        (Vec::from_iter(checkpoint.files()?.into_iter().filter(|path| !is_text(path))), blake3::Hasher::new());
-    for path in &files {
+/// A short hash of the sizes of some files, and of 2 MiB of samples from all over them.
+pub fn files_digest(files: &[PathBuf]) -> Result<String> {
+    let mut hash = blake3::Hasher::new();
+    for path in files {
         sample(path, SAMPLES.div_ceil(files.len() as u64), &mut hash)
             .map_err(|error| Error::File { path: path.clone(), problem: error.to_string() })?;
     }
@@ -35,7 +33,12 @@ fn sample(path: &Path, count: u64, hash: &mut blake3::Hasher) -> io::Result<()> 
     Ok(())
 }
 
+/// A short hash of a text.
+pub fn text_digest(text: &str) -> String {
+    short(blake3::hash(text.as_bytes()))
+}
+
 /// Enough of a hash to compare, and short enough to show.
-pub(crate) fn short(hash: blake3::Hash) -> String {
+fn short(hash: blake3::Hash) -> String {
     hash.to_hex()[..12].into()
 }

@@ -12,7 +12,7 @@ use moe_models::{
     spec::{Hidden, Part, Projection, Term},
 };
 
-use crate::{AllToAll, Mesh, Placement, Ranks, Team, digest::short, mesh::share, slice};
+use crate::{AllToAll, Mesh, Placement, Ranks, Team, mesh::share, slice, text_digest};
 
 /// All that a rank knows of its job.
 #[derive(Clone)]
@@ -78,12 +78,11 @@ impl Job {
         source: &dyn WeightSource,
         bank: impl Fn(&RoutedExperts, &[usize]) -> Result<Bank>,
     ) -> Result<Model> {
-        let digest = |text: String| short(blake3::hash(text.as_bytes()));
         self.ranks.agree(&[
             ("version", env!("CARGO_PKG_VERSION").into()),
             ("the mesh", self.mesh.to_string()),
-            ("a config with the digest", digest(format!("{spec:?}"))),
-            ("a placement with the digest", digest(self.placement.to_json())),
+            ("a config with the digest", text_digest(&format!("{spec:?}"))),
+            ("a placement with the digest", text_digest(&self.placement.to_json())),
         ])?;
         if self.mesh.ranks() != self.ranks.size() {
             return Err(

@@ -42,7 +42,7 @@ mod staged;
 mod survey;
 mod training;
 
-pub use digest::weights_digest;
+pub use digest::{files_digest, text_digest};
 pub use dispatcher::{AllToAll, Team};
 pub use forecast::{Cluster, Forecast, Holding, StepCost};
 pub use job::Job;

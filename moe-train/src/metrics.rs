@@ -97,7 +97,8 @@ pub(crate) fn layer_mean(loads: &[(usize, Load)], quantity: impl Fn(&Load) -> f6
 /// The records of a run, in memory and in its folder.
 pub(crate) struct Metrics {
     folder: PathBuf,
-    file: File,
+    /// Absent on the ranks that write nothing.
+    file: Option<File>,
     pub records: Vec<Record>,
 }
 
@@ -107,18 +108,27 @@ impl Metrics {
         let (path, mut records) = (folder.join(FILE), read(folder)?);
         records.retain(|record| record.step <= step);
         files::replace(&path, records.iter().map(line).collect::<String>())?;
-        Ok(Self { folder: folder.into(), file: File::options().append(true).open(&path).at(&path)?, records })
+        Ok(Self { folder: folder.into(), file: Some(File::options().append(true).open(&path).at(&path)?), records })
+    }
+
+    /// Those of a rank other than the first, from now on.
+    pub fn unwritten(folder: &Path) -> Self {
+        Self { folder: folder.into(), file: None, records: Vec::new() }
     }
 
     pub fn add(&mut self, record: Record) -> Result<()> {
-        self.file.write_all(line(&record).as_bytes()).at(&self.folder.join(FILE))?;
+        self.file
+            .iter_mut()
+            .try_for_each(|file| file.write_all(line(&record).as_bytes()))
+            .at(&self.folder.join(FILE))?;
         self.records.push(record);
         Ok(())
     }
 
     /// Syncs the records, and draws them.
     pub fn save(&self) -> Result<()> {
-        self.file.sync_all().at(&self.folder.join(FILE))?;
+        let Some(file) = &self.file else { return Ok(()) };
+        file.sync_all().at(&self.folder.join(FILE))?;
         let draw = |file, quantity, lines: &[(&str, Quantity)]| {
             let lines = lines.iter().map(|(name, value)| ((*name).into(), series(&self.records, *value)));
             let lines: Vec<plot::Line> = lines.filter(|(_, points)| !points.is_empty()).collect();

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use moe_core::{Cx, Tensor};
+use moe_learn::Learner;
 use moe_models::Checkpoint;
 use serde::{Deserialize, Serialize};
 
@@ -85,7 +85,8 @@ pub(crate) struct Header {
 /// The folder of a run, which no other process may train in meanwhile.
 pub(crate) struct Folder {
     pub path: PathBuf,
-    _lock: File,
+    /// Absent on the ranks that only read.
+    lock: Option<File>,
 }
 
 impl Folder {
@@ -107,7 +108,12 @@ impl Folder {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Error::file(path, "is being written by another process"));
         }
-        Ok(Self { path: path.into(), _lock: lock })
+        Ok(Self { path: path.into(), lock: Some(lock) })
+    }
+
+    /// The folder that another rank has opened.
+    pub fn visit(path: &Path) -> Self {
+        Self { path: path.into(), lock: None }
     }
 
     pub fn private(&self, name: &str) -> PathBuf {
@@ -116,7 +122,8 @@ impl Folder {
 
     /// Removes what a run that never began has left, so that the corrected command finds the folder empty.
     pub fn abandon(&self) {
-        if fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) && !self.state().exists() {
+        let is_bare = || fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1);
+        if self.lock.is_some() && is_bare() && !self.state().exists() {
             // What is left does no harm, so only the cause is worth reporting.
             let _ = fs::remove_dir_all(self.path.join(Self::PRIVATE));
         }
@@ -127,18 +134,12 @@ impl Folder {
     }
 
     /// Replaces the checkpoint at once. If a value is not finite, it fails with `diverged` and the old one stays.
-    pub fn save(
-        &self,
-        cx: &Cx,
-        header: &Header,
-        state: &[(String, Tensor)],
-        diverged: impl Fn() -> Error,
-    ) -> Result<()> {
-        let path = self.state();
+    pub fn save(&self, header: &Header, learner: &Learner, diverged: impl Fn() -> Error) -> Result<()> {
+        let (path, state, whole) = (self.state(), learner.state(), learner.whole());
         let notes = [("version".into(), VERSION.into()), ("run".into(), serde_json::to_string(header).at(&path)?)];
-        let list = state.iter().map(|(name, tensor)| (name.clone(), tensor.shape().into())).collect();
+        let list = state.iter().map(|(name, tensor)| (name.clone(), whole.shape(tensor))).collect();
         tensors::write(&path, notes.into(), list, |index| {
-            Some(cx.read(&state[index].1)?).filter(|values| tensors::are_finite(values)).ok_or_else(&diverged)
+            Some(whole.read(&state[index].1)?).filter(|values| tensors::are_finite(values)).ok_or_else(&diverged)
         })
     }
 
@@ -165,10 +166,11 @@ pub(crate) struct Saved {
 }
 
 impl Saved {
-    pub fn restore(&self, cx: &Cx, state: &[(String, Tensor)]) -> Result<()> {
-        state.iter().try_for_each(|(name, tensor)| match self.reader.get(name)? {
-            (shape, values) if shape == tensor.shape() => Ok(cx.write(tensor, &values)?),
-            (shape, _) => Err(Error::file(&self.path, format!("`{name}` is {shape:?}, not {:?}", tensor.shape()))),
+    pub fn restore(&self, learner: &Learner) -> Result<()> {
+        let whole = learner.whole();
+        learner.state().iter().try_for_each(|(name, tensor)| match self.reader.get(name)? {
+            (shape, values) if shape == whole.shape(tensor) => Ok(whole.write(tensor, &values)?),
+            (shape, _) => Err(Error::file(&self.path, format!("`{name}` is {shape:?}, not {:?}", whole.shape(tensor)))),
         })
     }
 }

@@ -58,7 +58,7 @@ pub struct Bench {
 impl Bench {
     pub fn execute(self) -> Result<()> {
         let Self { prompt_tokens, new_tokens, depth, streams, repetitions, .. } = self;
-        self.parallel.leads()?;
+        self.parallel.leads(&self.options)?;
         let host = self.options.host_for(&self.model, None)?;
         let preset = checkpoint::preset(&self.model);
         let (runner, storage) = match &preset {

@@ -32,7 +32,7 @@ impl Compare {
         };
         let (recipes, seeds) = (self.recipes.iter().map(named).collect::<Result<Vec<_>>>()?, self.seeds as u64);
         let found =
-            self.training.with_job(|cx, job, monitor| moe_train::compare(cx, &recipes, seeds, &job, monitor))?;
+            self.training.with_job(|cx, job, monitor| Ok(moe_train::compare(cx, &recipes, seeds, &job, monitor)?))?;
         let comparison = found.context("stopped, and saved; run the same command to go on")?;
         note(format_args!("The table and the plots are in {}.", self.training.output.display()));
         Ok(if self.training.json { show_line(serde_json::to_string(&comparison)?) } else { show(comparison) }?)

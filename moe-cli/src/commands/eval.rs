@@ -62,7 +62,7 @@ pub struct Eval {
 
 impl Eval {
     pub fn execute(self) -> Result<()> {
-        if !self.parallel.leads()? {
+        if !self.parallel.leads(&self.options)? {
             return self.parallel.follow(&self.options, &self.model);
         }
         let replay = self.replay.as_deref().map(Replay::open).transpose()?;

@@ -100,7 +100,7 @@ enum Prompt {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        if !self.parallel.leads()? {
+        if !self.parallel.leads(&self.options)? {
             return self.parallel.follow(&self.options, &self.model);
         }
         let prompt = self.prompt()?;

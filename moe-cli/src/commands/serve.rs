@@ -65,7 +65,7 @@ pub struct Serve {
 
 impl Serve {
     pub fn execute(self) -> Result<()> {
-        if !self.parallel.leads()? {
+        if !self.parallel.leads(&self.options)? {
             return self.parallel.follow(&self.options, &self.model);
         }
         let unusable =

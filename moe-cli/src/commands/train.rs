@@ -1,9 +1,10 @@
 //! `train`: a new model, a fine-tuned one or an adapter.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, bail};
 use moe_core::{Cx, op::Precision};
+use moe_parallel::text_digest;
 use moe_train::{Job, Recipe};
 
 use crate::{
@@ -11,6 +12,7 @@ use crate::{
     monitor::Monitor,
     options::{ModelOptions, Weights, count},
     output::{Bars, show_line, show_table},
+    parallel::{self, Parallel},
 };
 
 #[derive(clap::Args)]
@@ -26,6 +28,8 @@ pub struct Train {
     resume: bool,
     #[command(flatten)]
     training: Training,
+    #[command(flatten)]
+    parallel: Parallel,
 }
 
 /// The arguments that `train` and `compare` share.
@@ -69,7 +73,7 @@ impl Training {
     }
 
     /// Opens the backend and any model to start from, and calls `work` with them.
-    pub fn with_job<T>(&self, work: impl FnOnce(&Cx, Job, &mut Monitor) -> moe_train::Result<T>) -> Result<T> {
+    pub fn with_job<T>(&self, work: impl FnOnce(&Cx, Job, &mut Monitor) -> Result<T>) -> Result<T> {
         // A mistyped name should not wait for a download.
         if let Err(error) = self.data.metadata() {
             bail!("{}: {error}", self.data.display());
@@ -86,21 +90,32 @@ impl Training {
             progress: bars.progress(),
             ..Job::new(&self.data, &self.output)
         };
-        Ok(work(&cx, job, &mut Monitor::default())?)
+        work(&cx, job, &mut Monitor::default())
     }
 }
 
+/// Of this machine, or this rank's share of that.
 fn host_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+        / parallel::on_this_host()[1] as u64
 }
 
 impl Train {
     pub fn execute(self) -> Result<()> {
-        let (Self { resume, training, .. }, recipe) = (&self, self.training.recipe(&self.recipe)?);
-        let summary = training
-            .with_job(|cx, job, monitor| moe_train::train(cx, &recipe, &Job { resume: *resume, ..job }, monitor))?;
+        let leads = self.parallel.leads(&self.training.options)?;
+        let (Self { resume, training, parallel, .. }, recipe) = (&self, self.training.recipe(&self.recipe)?);
+        let summary = training.with_job(|cx, mut job, monitor| {
+            if let Some(team) = parallel.job(cx.backend(), &parallel.digest(job.base.map(|(_, base)| base))?)? {
+                team.ranks.agree(&[("a recipe with the digest", text_digest(&format!("{recipe:?}")))])?;
+                job.team = Arc::new(team);
+            }
+            Ok(moe_train::train(cx, &recipe, &Job { resume: *resume, ..job }, monitor)?)
+        })?;
+        if !leads {
+            return Ok(());
+        }
         if summary.steps < recipe.steps {
             bail!("stopped after step {} of {}, which is saved; add --resume to go on", summary.steps, recipe.steps);
         }

@@ -146,6 +146,65 @@ fn a_rank_that_differs_or_fails_is_named_once_and_ends_the_job() {
     }
 }
 
+/// The training loss, the balancers' loss and the gradient's norm at each step of the run in `folder`.
+fn curves(folder: &Path) -> Vec<f64> {
+    let records = moe_train::read_metrics(folder).unwrap();
+    records.iter().flat_map(|it| [it.train_loss, it.balance_loss, it.gradient_norm].map(f64::from)).collect()
+}
+
+#[test]
+fn one_to_four_ranks_train_as_one_process_does_and_resume_on_another_number() {
+    if !has_mpi() {
+        return;
+    }
+    let cli = Cli::new();
+    let data = cli.file("text", Vec::from_iter((0..900).map(|at| format!("{} ", at * at % 97))).concat());
+    let words = |folder: &str, steps| {
+        format!(
+            "train tiny --set model.hidden_size=16 --set model.num_hidden_layers=2 --set model.intermediate_size=16 \
+             --set model.num_local_experts=6 --set data.context=32 --set data.batch=3 --set schedule.warmup=0 \
+             --set schedule.decay=none --precision exact --resume --steps {steps} --data {} -o {}",
+            data.display(),
+            cli.path(folder).display()
+        )
+    };
+    let alone = cli.json(&words("alone", 12), &[]);
+    // Each job goes on from the checkpoint of the one before. Four ranks are more than a batch has rows.
+    let jobs =
+        [(2, 3), (3, 6), (1, 9), (4, 12)].map(|(ranks, steps)| parse(cli.mpirun(&[(ranks, &words("job", steps))])));
+    let [found, expected] = ["job", "alone"].map(|folder| curves(&cli.path(folder)));
+    assert!(
+        found.len() == 36 && found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < TOLERANCE),
+        "{found:?}\n{expected:?}"
+    );
+    assert_eq!(jobs[3]["trained_parameters"], alone["trained_parameters"]);
+    let tokens = format!("eval --kv f32 --tokens {}", ["49,32,52"; 20].join(","));
+    let [found, expected] = ["job", "alone"].map(|folder| cli.json(&tokens, &[&cli.path(folder)]));
+    assert_same_logprobs(&found, &expected);
+}
+
+#[test]
+fn two_ranks_write_the_adapter_that_one_process_does() {
+    if !has_mpi() {
+        return;
+    }
+    let cli = Cli::new();
+    let data = cli.file("text", "one two three\n".repeat(50));
+    let words = |folder| {
+        let (data, folder) = (data.display(), cli.path(folder));
+        format!(
+            "train lora --from {CHAT_MODEL} --set data.context=32 --precision exact --steps 3 --data {data} -o {}",
+            folder.display()
+        )
+    };
+    cli.json(&words("alone"), &[]);
+    parse(cli.mpirun(&[(2, &words("job"))]));
+    let [found, expected] =
+        ["job", "alone"].map(|folder| cli.json(&eval(CHAT_MODEL), &[&"--adapter", &cli.path(folder)]));
+    assert_same_logprobs(&found, &expected);
+    assert_ne!(found, cli.json(&eval(CHAT_MODEL), &[]));
+}
+
 #[test]
 fn without_mpi_the_message_says_what_to_install() {
     let cli = Cli::new();

@@ -6,8 +6,8 @@ mod steps;
 use std::{path::Path, sync::Arc};
 
 use moe_core::{Cx, Load, description::Registry};
-use moe_learn::Learner;
-use moe_models::{Checkpoint, Progress};
+use moe_learn::{Alone, Learner, Team};
+use moe_models::{Checkpoint, Param, Progress, model::RoutedExperts};
 pub(crate) use output::Finished;
 
 use crate::{
@@ -39,13 +39,19 @@ pub struct Job<'a> {
     pub memory: Option<u64>,
     /// Shows the download of a tokenizer.
     pub progress: Progress,
+    /// The ranks that train together. All must see `data` and `folder`; only the first writes.
+    pub team: Arc<dyn Team>,
 }
 
 impl<'a> Job<'a> {
     /// A new model, with the built-in strategies.
     pub fn new(data: &'a Path, folder: &'a Path) -> Self {
         let (registry, progress) = Default::default();
-        Self { data, folder, base: None, resume: false, registry, memory: None, progress }
+        Self { data, folder, base: None, resume: false, registry, memory: None, progress, team: Arc::new(Alone) }
+    }
+
+    fn writes(&self) -> bool {
+        self.team.rank() == 0
     }
 
     pub(crate) fn checkpoint(&self) -> Option<&'a Checkpoint> {
@@ -92,7 +98,10 @@ impl<'a> Prepared<'a> {
         let blueprint = Blueprint::new(cx, recipe, job.checkpoint(), &vocabulary, &job.registry)?;
         let settings = recipe.settings(&blueprint.spec)?;
         let trained = blueprint.spec.params().filter(|param| settings.trains(param));
-        let trained: u64 = trained.map(|param| param.count as u64 * param.matrix_len()).sum();
+        let held = |param: &Param| {
+            if RoutedExperts::holds(param) { job.team.share(param.count, 0).len() } else { param.count }
+        };
+        let trained: u64 = trained.map(|param| held(&param) as u64 * param.matrix_len()).sum();
         if let Some(memory) = job.memory.filter(|memory| trained > memory / BYTES_PER_TRAINED) {
             let [needed, memory] = [trained as f64 * BYTES_PER_TRAINED as f64, memory as f64].map(|bytes| bytes / 1e9);
             let problem = format!(
@@ -112,7 +121,7 @@ impl<'a> Prepared<'a> {
 /// Trains on the backend of `cx`, and leaves a checkpoint or an adapter in the job's folder.
 pub fn train(cx: &Cx, recipe: &Recipe, job: &Job, observer: &mut dyn Observer) -> Result<Summary> {
     let prepared = Prepared::new(cx, recipe, job)?;
-    let folder = Folder::open(job.folder, job.resume)?;
+    let folder = if job.writes() { Folder::open(job.folder, job.resume)? } else { Folder::visit(job.folder) };
     Run::start(cx, recipe, job, prepared, &folder, observer).inspect_err(|_| folder.abandon())?.finish(observer)
 }
 
@@ -142,7 +151,7 @@ impl<'a> Run<'a> {
     ) -> Result<Self> {
         let (saved, tokens) = (folder.saved()?, folder.private("tokens.bin"));
         // A chat template may write today's date, so tokenising again could change the rows.
-        let digest = if saved.is_some() && tokens.exists() {
+        let digest = if !job.writes() || (saved.is_some() && tokens.exists()) {
             source.digest()?
         } else {
             let data::Encoded { digest, cut, left_out } =
@@ -175,11 +184,17 @@ impl<'a> Run<'a> {
             observer.note("note: --from gives the model, so the recipe's [model] is not used");
         }
 
+        // The other ranks also wait here for the tokens.
+        if job.team.of_first(header.step as u32)? != header.step as u32 || !tokens.exists() {
+            return Err(Error::file(job.folder, "is not the folder that rank 0 writes; all ranks must share one"));
+        }
         let dataset = Dataset::open(&tokens, &vocabulary, &recipe.data)?;
-        let learner = Learner::new(cx, &blueprint.spec, &blueprint, settings)?;
-        saved.iter().try_for_each(|saved| saved.restore(cx, &learner.state()))?;
+        let learner = Learner::in_team(cx, &blueprint.spec, &blueprint, settings, job.team.clone())?;
+        saved.iter().try_for_each(|saved| saved.restore(&learner))?;
         health::cautions(learner.model()).iter().for_each(|caution| observer.note(caution));
-        let (metrics, saved) = (Metrics::open(job.folder, header.step)?, saved.map(|saved| saved.header.step));
+        let metrics =
+            if job.writes() { Metrics::open(job.folder, header.step)? } else { Metrics::unwritten(job.folder) };
+        let saved = saved.map(|saved| saved.header.step);
         Ok(Self { cx, recipe, job, folder, vocabulary, blueprint, dataset, learner, metrics, header, saved })
     }
 }

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use moe_core::Format;
+use moe_core::{Format, Tensor};
 use moe_models::{
     checkpoint::{Existing, Save},
     family,
 };
+use ndarray::Array3;
 use serde::{Deserialize, Serialize};
 
 use super::Run;
@@ -44,11 +45,14 @@ impl Run<'_> {
         // That of an earlier end would no longer describe the model.
         files::remove(&folder.join(Finished::FILE))?;
         if let (Some((name, _)), Some(_)) = (self.job.base, &self.recipe.lora) {
-            let mut adapter = Adapter::default();
+            let (mut adapter, whole) = (Adapter::default(), self.learner.whole());
+            let read = |factor: &Tensor| {
+                let shape = <[usize; 3]>::try_from(whole.shape(factor)).expect("a factor is a stack of matrices");
+                whole.read(factor).map(|values| Array3::from_shape_vec(shape, values).expect("they fill its shape"))
+            };
             for found in self.learner.adapters() {
-                let (a, b) = (cx.read_array::<f32>(&found.a)?, cx.read_array::<f32>(&found.b)?);
-                let [a, b] =
-                    [&a, &b].map(|all| all.axis_chunks_iter(ndarray::Axis(0), all.nrows() / found.param.count));
+                let (a, b) = (read(&found.a)?, read(&found.b)?);
+                let (a, b) = (a.outer_iter(), b.outer_iter());
                 let factors = a.zip(b).map(|(a, b)| Factors { a: a.to_owned(), b: b.to_owned(), scale: found.scale });
                 adapter.factors.extend((0..).map(|index| (found.param.id, index)).zip(factors));
             }
@@ -65,6 +69,8 @@ impl Run<'_> {
     pub(super) fn conclude(self) -> Result<Summary> {
         let (metrics, spec, steps) = (&self.metrics, &self.blueprint.spec, self.header.step);
         let score = metrics.records.iter().rev().find_map(|record| record.validation.as_ref());
+        let whole = self.learner.whole();
+        let len = |tensor| whole.shape(tensor).into_iter().product::<usize>() as u64;
         let summary = Summary {
             steps,
             train_loss: metrics.lately(|record| record.train_loss),
@@ -78,9 +84,9 @@ impl Run<'_> {
             epochs: steps as f32 * self.recipe.data.batch as f32 / self.dataset.epoch_rows() as f32,
             total_parameters: spec.total_parameters(),
             active_parameters: spec.active_parameters(),
-            trained_parameters: self.learner.parameters().iter().map(|it| it.values.len() as u64).sum(),
+            trained_parameters: self.learner.parameters().iter().map(|it| len(&it.values)).sum(),
         };
-        if steps == self.recipe.steps {
+        if steps == self.recipe.steps && self.job.writes() {
             let finished = Finished { version: VERSION, summary: summary.clone(), identity: self.header.identity };
             let path = self.folder.path.join(Finished::FILE);
             files::replace(&path, serde_json::to_string_pretty(&finished).at(&path)? + "\n")?;

@@ -25,7 +25,9 @@ impl Run<'_> {
             observer.step(&record, &loads);
             health.observe(&loads, self.learner.model()).iter().for_each(|warning| observer.note(warning));
             self.metrics.add(record)?;
-            if observer.wants_stop() {
+            let mut stopping = [observer.wants_stop().into()];
+            self.job.team.sum(&mut stopping)?;
+            if stopping != [0.0] {
                 break;
             }
             if self.header.step.is_multiple_of(self.recipe.save_every) && self.header.step < steps {
@@ -101,9 +103,10 @@ impl Run<'_> {
             return Err(self.diverged("the next loss or gradient"));
         }
         self.metrics.save()?;
-        self.folder.save(self.cx, &self.header, &self.learner.state(), || self.diverged("a weight"))?;
+        let whole = self.learner.whole();
+        whole.on_first_rank(|| self.folder.save(&self.header, &self.learner, || self.diverged("a weight")))?;
         self.saved = Some(self.header.step);
-        self.export()
+        whole.on_first_rank(|| self.export())
     }
 
     /// Tries the next step's first pass, since weights can be finite and still so large that no step from them is.
