@@ -162,7 +162,7 @@ fn one_to_four_ranks_train_as_one_process_does_and_resume_on_another_number() {
     let words = |folder: &str, steps| {
         format!(
             "train tiny --set model.hidden_size=16 --set model.num_hidden_layers=2 --set model.intermediate_size=16 \
-             --set model.num_local_experts=6 --set data.context=32 --set data.batch=3 --set schedule.warmup=0 \
+             --set model.num_local_experts=6 --set data.context=64 --set data.batch=3 --set schedule.warmup=0 \
              --set schedule.decay=none --precision exact --resume --steps {steps} --data {} -o {}",
             data.display(),
             cli.path(folder).display()
