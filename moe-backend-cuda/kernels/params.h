@@ -536,3 +536,127 @@ struct PoolParams {
     u32 pieces;
     u32 width;
 };
+
+// The activation is of kind `kind`, which is Relu, Gelu or SigmoidGated. Without `d_out`, `out` gets the result;
+// with it, `out` and `d_up` get the gradients.
+struct GateParams {
+    const float* gate;
+    const float* up;
+    const float* d_out;
+    float* out;
+    float* d_up;
+    u64 len;
+    UnaryKind kind;
+    float linear;
+    float cubic;
+    float limit;
+    float up_offset;
+};
+
+// One side of a product of floats. It is deep if the values that are summed over are neighbours.
+struct Factor {
+    const float* values;
+    u32 pitch;
+    bool is_deep;
+};
+
+constexpr u32 FLOAT_TILE = 64;
+constexpr u32 FLOAT_THREADS = 128;
+
+// `out` is `[rows, cols]`. `offsets` groups its rows, and each group has its own `right`, `group_len` values apart.
+// With `is_outer`, it groups the summed axis instead, and `out` has a matrix for each of `splits` parts of each group.
+struct FloatProductParams {
+    Factor left;
+    Factor right;
+    const u32* offsets;
+    const float* plus;
+    float* out;
+    u64 group_len;
+    u32 groups;
+    u32 splits;
+    u32 rows;
+    u32 cols;
+    u32 depth;
+    bool is_outer;
+    bool rounds;
+};
+
+// `out[i] = plus[i] + Σ parts[p * len + i]`.
+struct PartsParams {
+    const float* parts;
+    const float* plus;
+    float* out;
+    u64 len;
+    u32 count;
+};
+
+// Scatter and RowDots. `table_rows` counts what `rows` may name.
+struct EdgeRowsParams {
+    const float* x;
+    const float* table;
+    const u32* rows;
+    const float* weights;
+    float* out;
+    u32 edges;
+    u32 k;
+    u32 cols;
+    u32 table_rows;
+};
+
+// Runs of a norm whose share of the weight's gradient one block sums.
+constexpr u32 NORM_GRAD_RUNS = 16;
+
+struct NormGradParams {
+    const float* x;
+    const float* d_out;
+    const float* plus;
+    float* d_x;
+    float* parts;
+    Normalizer norm;
+    u32 runs;
+    u32 width;
+};
+
+// Without `d_out`, it fills `out`. Otherwise `summaries` passes each query's log mass and mean pull on to the keys.
+struct RowAttentionParams {
+    const float* q;
+    const float* keys;
+    const float* values;
+    const float* sinks;
+    const u32* starts;
+    float* out;
+    const float* d_out;
+    float* d_q;
+    float* d_keys;
+    float* d_values;
+    float* d_sinks;
+    float* summaries;
+    u32 sequences;
+    u32 tokens;
+    u32 heads;
+    u32 key_heads;
+    u32 width;
+    u32 value_width;
+    u32 span_size;
+    SpanKind span;
+    float scale;
+};
+
+struct CrossEntropyParams {
+    const float* logits;
+    const u32* targets;
+    const float* scale;
+    float* losses;
+    float* d_logits;
+    u32 cols;
+};
+
+// SumSquares, Blend and AdamStep.
+struct UpdateParams {
+    const float* x;
+    const float* factors;
+    float* mean;
+    float* square;
+    float* target;
+    u64 len;
+};

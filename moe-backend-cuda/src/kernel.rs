@@ -14,6 +14,7 @@ pub enum Module {
     Select,
     Recurrent,
     Sample,
+    Training,
     Hopper,
     Weights(Layout),
 }
@@ -34,6 +35,7 @@ impl Module {
             Self::Select => ptx!("select"),
             Self::Recurrent => ptx!("recurrent"),
             Self::Sample => ptx!("sample"),
+            Self::Training => ptx!("training"),
             Self::Hopper => ptx!("hopper"),
             Self::Weights(Layout::F32) => ptx!("weights_f32"),
             Self::Weights(Layout::F16) => ptx!("weights_f16"),

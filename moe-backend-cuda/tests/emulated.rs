@@ -58,6 +58,11 @@ fn specialized_ops_match_on_long_sequences() {
 }
 
 #[test]
+fn training_steps_match_the_reference() {
+    shapes::training(&open(HOPPER).unwrap(), "gradients/mixtral/weights", &moe_learn::Settings::default(), 1);
+}
+
+#[test]
 fn tiny_checkpoints_match_transformers() {
     for (name, step_tokens) in [
         ("qwen3_moe", 512),

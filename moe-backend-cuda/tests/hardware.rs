@@ -4,6 +4,7 @@ mod shapes;
 
 use moe_backend_cuda::Cuda;
 use moe_core::Device;
+use moe_learn::{Lora, Method, Settings};
 
 /// Wide enough that every ring of tiles wraps several times.
 const SCALE: usize = 9;
@@ -66,4 +67,21 @@ fn long_recurrences() {
 #[test]
 fn selected_attention() {
     on_gpu(|device| shapes::selected_attention(device, SCALE));
+}
+
+#[test]
+fn training() {
+    let adapted = Settings {
+        lora: Some(Lora { targets: vec!["*".into()], ..Lora::default() }),
+        recompute: true,
+        ..Settings::default()
+    };
+    let noisy = Settings { method: Method::Muon, dropout: 0.1, ..Settings::default() };
+    on_gpu(|device| {
+        for fixture in ["gradients/deepseek_v3/weights", "mixtral", "gpt_oss", "qwen3_next", "deepseek_v32"] {
+            [&Settings::default(), &adapted, &noisy]
+                .into_iter()
+                .for_each(|settings| shapes::training(device, fixture, settings, SCALE));
+        }
+    });
 }

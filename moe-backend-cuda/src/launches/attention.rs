@@ -64,6 +64,14 @@ pub fn attention_params(
     }
 }
 
+pub fn span_params(span: Span) -> (SpanKind, u32) {
+    match span {
+        Span::Causal => (SpanKind::Causal, u32::MAX),
+        Span::Window(size) => (SpanKind::Window, size.try_into().unwrap_or(u32::MAX)),
+        Span::Chunk(size) => (SpanKind::Chunk, size.try_into().unwrap_or(u32::MAX)),
+    }
+}
+
 impl Builder {
     pub(super) fn angles(&mut self, op::Angles { positions, frequencies, scale, out }: &op::Angles) {
         let (len, count) = (out.len() / 2, frequencies.len() as u32);
@@ -107,11 +115,7 @@ impl Builder {
         if out.is_empty() || sequences.pages.rows() == 0 {
             return;
         }
-        let (span, span_size) = match *span {
-            Span::Causal => (SpanKind::Causal, u32::MAX),
-            Span::Window(size) => (SpanKind::Window, size.try_into().unwrap_or(u32::MAX)),
-            Span::Chunk(size) => (SpanKind::Chunk, size.try_into().unwrap_or(u32::MAX)),
-        };
+        let (span, span_size) = span_params(*span);
         let params = AttentionParams {
             sinks: optional(sinks),
             bias: bias.map_or(0, address),

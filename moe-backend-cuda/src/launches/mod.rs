@@ -9,6 +9,7 @@ mod product;
 mod recurrent;
 mod rows;
 mod sparse;
+mod training;
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -38,6 +39,7 @@ pub fn supports(op: &Op) -> bool {
         | Op::SelectEntries(_)
         | Op::SparseAttention(_)
         | Op::BiasedAttention(_) => true,
+        Op::Training(op) => training::supports(op),
         _ => !op.is_specialized(),
     }
 }
@@ -176,7 +178,7 @@ impl Builder {
             Op::CausalConv(op) => self.causal_conv(op),
             Op::DeltaRule(op) => self.delta_rule(op),
             Op::PoolBlocks(op) => self.pool_blocks(op),
-            specialized => unreachable!("`check` refuses {}", specialized.name()),
+            Op::Training(op) => self.train(op),
         }
         Ok(1)
     }

@@ -14,12 +14,9 @@ use crate::{
 /// The `[linear, cubic]` for which an activation is `x * sigmoid(x * (linear + cubic * x * x))`, if there are any.
 pub fn as_sigmoid_gated(activation: Activation) -> Option<[f32; 2]> {
     match activation {
-        Activation::Silu => Some([1.0, 0.0]),
-        Activation::QuickGelu => Some([1.702, 0.0]),
-        Activation::GeluTanh => Some([1.595_769_2, 1.595_769_2 * 0.044_715]),
         // So steep that it is a step.
         Activation::Relu => Some([1e38, 0.0]),
-        Activation::Gelu => None,
+        _ => activation.sigmoid_factors(),
     }
 }
 

@@ -2,6 +2,7 @@
 //! launches that overlap. Each is recorded as a plan, and compared with the reference backend.
 
 mod specialized;
+mod training;
 
 use half::{bf16, f16};
 use moe_conformance::Reference;
@@ -12,6 +13,7 @@ use moe_core::{
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 pub use specialized::*;
+pub use training::training;
 
 /// Two roundings to bfloat16 in each of a few products, against the largest output.
 const FAST: f32 = 1.5e-2;

@@ -1,0 +1,27 @@
+//! Whole optimiser steps, whose passes replay as graphs.
+
+use std::path::Path;
+
+use moe_conformance::Reference;
+use moe_core::{Cx, Device, balancer::AuxLoss};
+use moe_learn::{Learner, Rates, Row, Settings};
+use moe_models::Checkpoint;
+
+/// Each step's loss and gradient norm follow from all that the steps before did.
+pub fn training(device: &Device, fixture: &str, settings: &Settings, scale: usize) {
+    let checkpoint = Checkpoint::open_folder(&Path::new("../fixtures").join(fixture)).unwrap();
+    let row = |len: usize| Row::next_tokens(&(0..len as u32).map(|at| 4 + at * at % 19).collect::<Vec<_>>());
+    let train = |device: &Device| {
+        let mut learner =
+            Learner::new(&Cx::new(device.clone()), &checkpoint.spec, &*checkpoint.weights, settings.clone()).unwrap();
+        learner.model_mut().moe_layers_mut().for_each(|(_, moe)| moe.balancers.push(Box::new(AuxLoss::default())));
+        let reports =
+            (0..3).map(|step| learner.step(step, &[vec![row(8 * scale), row(3)]], Rates::uniform(3e-3)).unwrap());
+        reports.flat_map(|report| [report.loss, report.balance_loss, report.gradient_norm]).collect::<Vec<_>>()
+    };
+    let (found, expected) = (train(device), train(&Reference::device()));
+    // AdamW's first steps are the gradient's sign, which rounding can flip where that is near zero.
+    let is_close = found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= 1e-3 * expected);
+    assert!(is_close, "{fixture}: {found:?} is not {expected:?}");
+    assert!(scale == 1 || train(device) == found, "{fixture}: a second run differs");
+}
