@@ -49,11 +49,6 @@ impl Budgets {
         self.options.memory.or(self.options.device_memory).is_some()
     }
 
-    /// `--memory`.
-    pub fn given_for_host(&self) -> Option<u64> {
-        self.options.memory
-    }
-
     /// That of the process.
     pub fn host(&self) -> u64 {
         self.whole.host

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
-use moe_core::{CacheType, Fusion, op::Precision};
+use moe_core::{CacheType, Format, Fusion, op::Precision};
 use moe_engine::{Engine, Runner, Settings};
 use moe_models::{
     Checkpoint, Config, Model, ModelSpec, Storage, WeightSource, family,
@@ -180,11 +180,18 @@ impl ModelOptions {
             checkpoint = with_quantizer(recipe, None, convert)?;
         }
         checkpoint.spec = spec;
-        Ok(adapter.apply(checkpoint))
+        let is_exact = self.precision.map_or(self.kv == Kv::F32, |products| products == Products::Exact);
+        Ok(adapter.apply(checkpoint, is_exact.then_some(Format::F32)))
+    }
+
+    /// The checkpoint of `model` with any adapter, but not converted: for commands that write another from it.
+    pub fn source(&self, model: &str) -> Result<Checkpoint> {
+        let checkpoint = Checkpoint::open(model, &Bars::default().progress())?;
+        Ok(self.adapter(&checkpoint)?.apply(checkpoint, None))
     }
 
     /// That of `--adapter`, or one that changes nothing.
-    pub fn adapter(&self, Checkpoint { config, spec, .. }: &Checkpoint) -> Result<Adapter> {
+    fn adapter(&self, Checkpoint { config, spec, .. }: &Checkpoint) -> Result<Adapter> {
         Ok(self.adapter.as_ref().map(|folder| Adapter::read(folder, config, spec)).transpose()?.unwrap_or_default())
     }
 

@@ -13,16 +13,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 TOKENS = list(b"To be, or not to be")
-# Sums in f32 differ by their order. `--adapter` also rounds the changed matrices of a 16-bit model.
-TOLERANCE, ROUNDED_TOLERANCE = 2e-4, 5e-2
+# Sums in f32 differ by their order.
+TOLERANCE = 2e-4
 
 
 def check(cli: str, folder: Path) -> bool:
     adapter = folder / "adapter_config.json"
     base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter.exists() else str(folder)
-    model, loading = AutoModelForCausalLM.from_pretrained(base, output_loading_info=True)
-    is_rounded = adapter.exists() and model.dtype != torch.float32
-    model = model.float()
+    model, loading = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, output_loading_info=True)
     arguments = [cli, "eval", base, "--tokens", ",".join(map(str, TOKENS)), "--kv", "f32", "--json"]
     if adapter.exists():
         model = PeftModel.from_pretrained(model, folder)
@@ -34,7 +32,7 @@ def check(cli: str, folder: Path) -> bool:
     gap = float((ours - theirs).abs().max())
     strays = [*loading["missing_keys"], *loading["unexpected_keys"]]
     print(f"{folder}: largest difference {gap:.1e}", *strays)
-    return gap <= (ROUNDED_TOLERANCE if is_rounded else TOLERANCE) and not strays
+    return gap <= TOLERANCE and not strays
 
 
 if __name__ == "__main__":

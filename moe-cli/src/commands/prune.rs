@@ -72,7 +72,7 @@ impl Prune {
         let texts = self.calibration.iter().map(|path| Corpus::open(path)).collect::<Result<Vec<_>>>()?;
         require_unused(&self.output)?;
         let host = self.options.host_for(&self.model, None)?;
-        let mut source = Checkpoint::open(&self.model, &Bars::default().progress())?;
+        let mut source = self.options.source(&self.model)?;
         self.options.adjust(&mut source.spec)?;
         let pruning = Pruning::new(&source, self.keep)?;
         let (kept, tokens) = match self.criterion {

@@ -6,10 +6,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::DecimalBytes;
 use moe_core::format::Bits;
-use moe_models::{
-    Checkpoint,
-    quantize::{self, Recipe},
-};
+use moe_models::quantize::{self, Recipe};
 use serde_json::json;
 
 use crate::{
@@ -98,8 +95,7 @@ impl Quantize {
         let text = self.calibration.as_deref().map(input::read_file).transpose()?;
         self.options.host()?;
         let bars = Bars::default();
-        let source = Checkpoint::open(&self.model, &bars.progress())?;
-        let mut source = self.options.adapter(&source)?.apply(source);
+        let mut source = self.options.source(&self.model)?;
         self.options.adjust(&mut source.spec)?;
         with_quantizer(recipe, text, |quantizer| {
             quantize::export(&source, recipe, quantizer, &self.output, &bars.progress())

@@ -83,23 +83,16 @@ impl Training {
         let cx = Cx::new(host.backend.device.clone());
         let cx =
             cx.with_precision(host.settings.precision.unwrap_or(Precision::Fast)).with_fusion(host.settings.fusion);
+        let sharers = if host.backend.uses_host_memory { parallel::on_this_host()[1] } else { 1 };
         let bars = Bars::default();
         let job = Job {
             base: self.from.as_deref().zip(base.as_ref()),
-            memory: host.backend.uses_host_memory.then(|| host.budgets.given_for_host().unwrap_or_else(host_memory)),
+            memory: Some(host.budgets.for_tensors() / sharers as u64),
             progress: bars.progress(),
             ..Job::new(&self.data, &self.output)
         };
         work(&cx, job, &mut Monitor::default())
     }
-}
-
-/// Of this machine, or this rank's share of that.
-fn host_memory() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
-        / parallel::on_this_host()[1] as u64
 }
 
 impl Train {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
-use moe_models::{Checkpoint, checkpoint::require_unused};
+use moe_models::checkpoint::require_unused;
 use moe_surgery::Upcycling;
 use serde_json::json;
 
@@ -46,7 +46,7 @@ impl Upcycle {
         require_unused(&self.output)?;
         self.options.host()?;
         let bars = Bars::default();
-        let source = Checkpoint::open(&self.model, &bars.progress())?;
+        let source = self.options.source(&self.model)?;
         let upcycling = Upcycling::new(&source, self.experts, k, self.seed)?;
         let bytes = upcycling.write(&self.output, &bars.progress())?;
         drop(bars);

@@ -6,7 +6,7 @@ mod peft;
 use std::{collections::HashMap, sync::Arc};
 
 pub(crate) use layout::check_target;
-use moe_core::HostMatrix;
+use moe_core::{Format, HostMatrix};
 use moe_models::{Checkpoint, Param, Storage, WeightSource, checkpoint, spec::ParamId};
 use ndarray::{Array2, linalg::general_mat_mul};
 use rayon::prelude::*;
@@ -38,16 +38,19 @@ impl Factors {
 impl Adapter {
     /// Makes `checkpoint` add the products to its matrices when they are loaded.
     ///
-    /// Those matrices get the checkpoint's float type, even if they were quantised: rounding them to a few bits again
-    /// would lose the change.
-    pub fn apply(self, mut checkpoint: Checkpoint) -> Checkpoint {
+    /// Those matrices get the type `float`, or else the checkpoint's float type, even if they were quantised: rounding
+    /// them to a few bits again would lose the change.
+    pub fn apply(self, mut checkpoint: Checkpoint, float: Option<Format>) -> Checkpoint {
         if self.factors.is_empty() {
             return checkpoint;
         }
-        let (storage, float) = (&checkpoint.storage, checkpoint.storage.float);
+        let (storage, float) = (&checkpoint.storage, float.unwrap_or(checkpoint.storage.float));
         let format = |param: Param| (param.id, if self.touches(&param) { float } else { storage.format(&param) });
-        checkpoint.storage =
-            Storage { float, recipe: None, listed: Arc::new(checkpoint.spec.params().map(format).collect()) };
+        checkpoint.storage = Storage {
+            float: storage.float,
+            recipe: None,
+            listed: Arc::new(checkpoint.spec.params().map(format).collect()),
+        };
         checkpoint.weights =
             Box::new(Adapted { base: checkpoint.weights, adapter: self, storage: checkpoint.storage.clone() });
         checkpoint
@@ -75,7 +78,7 @@ impl WeightSource for Adapted {
             if let Some(Factors { a, b, scale }) = self.adapter.factors.get(&(param.id, index)) {
                 general_mat_mul(*scale, b, a, 1.0, &mut values);
             }
-            checkpoint::as_floats(param, &HostMatrix::from_f32(values.view())?, self.storage.float)
+            checkpoint::as_floats(param, &HostMatrix::from_f32(values.view())?, self.storage.format(param))
         };
         matrices.into_par_iter().enumerate().map(adapt).collect()
     }

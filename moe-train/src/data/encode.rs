@@ -2,10 +2,12 @@
 
 use std::{io::Write, path::Path};
 
-use moe_models::Message;
 use serde_json::Map;
 
-use super::{FIRST, GIVEN, Source, Vocabulary, source::Piece};
+use super::{
+    FIRST, GIVEN, Source, Vocabulary,
+    source::{Chat, Piece},
+};
 use crate::{Result, error::At, files};
 
 /// What reading the data found.
@@ -27,8 +29,8 @@ pub fn encode(mut source: Source, vocabulary: &Vocabulary, context: usize, path:
             let words = match (piece, is_chat) {
                 (Piece::Text(text), _) => vocabulary.encode(&text)?,
                 (Piece::Document(text), false) => vocabulary.encode(&text)?.into_iter().chain(vocabulary.end).collect(),
-                (Piece::Chat(messages), true) => {
-                    let rows = chat_rows(vocabulary, &messages).map_err(|problem| source.fault(problem))?;
+                (Piece::Chat(chat), true) => {
+                    let rows = chat_rows(vocabulary, &chat).map_err(|problem| source.fault(problem))?;
                     rows.into_iter().flat_map(|row| found.fit(row, context)).collect()
                 }
                 _ => return Err(source.fault("a file holds texts or conversations, and this differs from line 1")),
@@ -58,12 +60,13 @@ impl Encoded {
 ///
 /// Some templates write an answer differently once more turns follow. Then a new row starts, so that each answer is
 /// learnt as the model must write it, after the prompt that it will get.
-fn chat_rows(vocabulary: &Vocabulary, messages: &[Message]) -> Result<Vec<Vec<u32>>, String> {
+fn chat_rows(vocabulary: &Vocabulary, Chat { messages, tools }: &Chat) -> Result<Vec<Vec<u32>>, String> {
     if vocabulary.tokenizer.template().is_none() {
         return Err("the model has no chat template, so it can only learn from text".into());
     }
     let render = |messages, is_open: bool| {
-        let variables = Map::from_iter([("add_generation_prompt".into(), is_open.into())]);
+        let variables =
+            Map::from_iter([("add_generation_prompt".into(), is_open.into()), ("tools".into(), tools.clone())]);
         vocabulary.tokenizer.chat_with(messages, variables).map_err(|error| error.to_string())
     };
     let (mut rows, mut row) = (Vec::new(), Vec::<u32>::new());

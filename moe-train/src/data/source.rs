@@ -22,7 +22,13 @@ pub(super) enum Piece {
     Text(String),
     /// A whole text among others.
     Document(String),
-    Chat(Vec<Message>),
+    Chat(Chat),
+}
+
+pub(super) struct Chat {
+    pub messages: Vec<Message>,
+    /// Those that the assistant may call, for the template.
+    pub tools: Value,
 }
 
 /// A data file, with line feeds for line ends and without a byte-order mark.
@@ -104,11 +110,22 @@ impl Source {
     }
 }
 
+fn message(mut keys: Map<String, Value>) -> Result<Message, String> {
+    // Tools that export tables give every turn every key, and a turn that calls a tool may have no text.
+    keys.retain(|_, value| !value.is_null());
+    if keys.contains_key("tool_calls") {
+        keys.entry("content").or_insert("".into());
+    }
+    Message::deserialize(Value::from(keys)).map_err(|error| format!("in a message: {error}"))
+}
+
 fn parse(line: &str) -> Result<Piece, String> {
     #[derive(Deserialize)]
     #[serde(expecting = "one JSON object on each line")]
     struct Record {
-        messages: Option<Vec<Message>>,
+        messages: Option<Vec<Map<String, Value>>>,
+        #[serde(default)]
+        tools: Value,
         prompt: Option<String>,
         completion: Option<String>,
         text: Option<String>,
@@ -117,9 +134,12 @@ fn parse(line: &str) -> Result<Piece, String> {
         format!("{}; each line must be one JSON object", error.to_string().replace("line 1 column", "column"))
     })?;
     match record {
-        Record { messages: Some(messages), .. } => Ok(Piece::Chat(messages)),
+        Record { messages: Some(messages), tools, .. } => {
+            Ok(Piece::Chat(Chat { messages: messages.into_iter().map(message).collect::<Result<_, _>>()?, tools }))
+        }
         Record { prompt: Some(prompt), completion: Some(completion), .. } => {
-            Ok(Piece::Chat(vec![Message::new("user", prompt), Message::new("assistant", completion)]))
+            let messages = vec![Message::new("user", prompt), Message::new("assistant", completion)];
+            Ok(Piece::Chat(Chat { messages, tools: Value::Null }))
         }
         Record { text: Some(text), .. } => Ok(Piece::Document(text)),
         _ => Err("it needs `messages`, or `prompt` and `completion`, or `text`".into()),

@@ -19,9 +19,6 @@ use crate::{
     state::{Folder, Header, Identity},
 };
 
-/// The bytes that training keeps for a parameter: its value, its gradient and two moments.
-const BYTES_PER_TRAINED: u64 = 16;
-
 /// What a run is given besides its recipe.
 #[derive(Clone)]
 pub struct Job<'a> {
@@ -35,7 +32,7 @@ pub struct Job<'a> {
     pub resume: bool,
     /// What the kinds under the recipe's `moe` mean.
     pub registry: Arc<Registry>,
-    /// The bytes that the device has, to refuse at once a model that cannot fit.
+    /// The bytes that are free on the device, to refuse at once a model that cannot fit.
     pub memory: Option<u64>,
     /// Shows the download of a tokenizer.
     pub progress: Progress,
@@ -102,10 +99,12 @@ impl<'a> Prepared<'a> {
             if RoutedExperts::holds(param) { job.team.share(param.count, 0).len() } else { param.count }
         };
         let trained: u64 = trained.map(|param| held(&param) as u64 * param.matrix_len()).sum();
-        if let Some(memory) = job.memory.filter(|memory| trained > memory / BYTES_PER_TRAINED) {
-            let [needed, memory] = [trained as f64 * BYTES_PER_TRAINED as f64, memory as f64].map(|bytes| bytes / 1e9);
+        // Its value, its gradient and two moments, and with several passes the sum of their gradients.
+        let each = size_of::<f32>() as u64 * if recipe.micro_batch() < recipe.data.batch { 5 } else { 4 };
+        if let Some(memory) = job.memory.filter(|memory| trained > memory / each) {
+            let [needed, memory] = [trained as f64 * each as f64, memory as f64].map(|bytes| bytes / 1e9);
             let problem = format!(
-                "{trained} parameters need {needed:.1} GB with their gradients and moments, and there are {memory:.1}; \
+                "{trained} parameters need {needed:.1} GB with their gradients and moments, and {memory:.1} are free; \
                  train fewer, use the recipe `lora`, or choose a smaller model"
             );
             return Err(Error::recipe("trained", problem));

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use moe_core::{Format, Tensor};
 use moe_models::{
+    Progress,
     checkpoint::{Existing, Save},
     family,
 };
@@ -63,7 +64,7 @@ impl Run<'_> {
         let mut save =
             Save::new(config, &trained, self.job.checkpoint().map_or(Format::F32, |base| base.storage.float));
         (save.files, save.existing) = (self.vocabulary.files.clone(), Existing::Replace);
-        Ok(save.write(folder, &self.job.progress).map(drop)?)
+        Ok(save.write(folder, &Progress::default()).map(drop)?)
     }
 
     pub(super) fn conclude(self) -> Result<Summary> {

@@ -7,10 +7,8 @@ use serde_json::Value;
 use super::*;
 
 fn adapted(family: &str, folder: &Path) -> Result<Checkpoint> {
-    let mut base = open(&fixture(family));
-    // PEFT's logprobs are from weights in f32.
-    base.storage.float = Format::F32;
-    Ok(Adapter::read(folder, &base.config, &base.spec)?.apply(base))
+    let base = open(&fixture(family));
+    Ok(Adapter::read(folder, &base.config, &base.spec)?.apply(base, Some(Format::F32)))
 }
 
 fn json(path: &Path) -> Value {

@@ -112,6 +112,22 @@ fn a_template_that_rewrites_earlier_answers_gives_each_a_row() {
 }
 
 #[test]
+fn the_template_gets_tools_and_calls_without_text() {
+    let lab = Lab::new();
+    lab.train("model", &small("steps=1"));
+    let calls =
+        "{{ tools[0] }};{% for m in messages %}{{ m.content }}{{ m.tool_calls | default([]) | join }};{% endfor %}";
+    lab.write("model/chat_template.jinja", calls);
+    let vocabulary = Vocabulary::of(&open(&lab.path("model"))).unwrap().unwrap();
+    let chat = r#"{"tools": ["f"], "messages": [{"role": "user", "content": "q", "tool_calls": null},
+        {"role": "assistant", "content": null, "tool_calls": ["f(1)"]}]}"#;
+    let (dataset, _) =
+        dataset(&lab, &lab.write("chat", chat.replace('\n', "")), &vocabulary, "data.held_out=0").unwrap();
+    let Row { tokens, targets } = dataset.training_row(0, 0).unwrap();
+    assert_eq!([spelled(&tokens), spelled(&targets)], ["f;q;f(1);", "f(1);"]);
+}
+
+#[test]
 fn bad_data_is_refused_with_its_line() {
     let (lab, pair) = (Lab::new(), r#"{"prompt": "a", "completion": "b"}"#);
     let cases = [
