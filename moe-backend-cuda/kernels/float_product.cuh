@@ -56,7 +56,8 @@ struct Quarter {
     DEVICE void add_rounded(const Stream& a, const Stream& b) {
         FOR_ROLLED (u32 depth = lane_id() % 4; depth < FLOAT_DEPTH; depth += 16) {
             u32 rows[2][4];
-            FOR_UNROLLED (u32 i = 0; i < 8; i++) rows[i / 4][i % 4] = a.pair(row(i / 4, i % 2 * 2), depth + i % 4 / 2 * 8);
+            FOR_UNROLLED (u32 i = 0; i < 8; i++)
+                rows[i / 4][i % 4] = a.pair(row(i / 4, i % 2 * 2), depth + i % 4 / 2 * 8);
             FOR_UNROLLED (u32 j = 0; j < 4; j++) {
                 u32 line = left + 8 * j + lane_id() / 4, low = b.pair(line, depth), high = b.pair(line, depth + 8);
                 FOR_UNROLLED (u32 i = 0; i < 2; i++) mma_bf16(sums[i][j], rows[i], low, high);

@@ -30,15 +30,17 @@ template <class T> struct Head {
         : first(values + u64(head) * width), pitch(u64(heads) * width), width(width) {}
 
     DEVICE T* operator[](u32 row) const { return first + row * pitch; }
-    DEVICE void clear(u32 row) const { FOR_EACH_IN_WARP (col, width) (*this)[row][col] = 0.0f; }
+    DEVICE void clear(u32 row) const {
+        FOR_EACH_IN_WARP (col, width) (*this)[row][col] = 0.0f;
+    }
 
     // Adds to `out` the rows from `start` to `end`, at most a warp of them, each times its lane's weight.
     DEVICE void add_to(float* out, u32 start, u32 end, float weight) const {
         FOR_ROLLED (u32 base = 0; base < width; base += WARP) {
             u32 col = min(base + lane_id(), width - 1);
             float sum = 0.0f;
-            _Pragma("unroll 8") for (u32 lane = 0; lane < min(WARP, end - start); lane++)
-                sum += __shfl_sync(ALL_LANES, weight, lane) * (*this)[start + lane][col];
+            _Pragma("unroll 8") for (u32 lane = 0; lane < min(WARP, end - start); lane++) sum +=
+                __shfl_sync(ALL_LANES, weight, lane) * (*this)[start + lane][col];
             if (base + lane_id() < width) out[col] += sum;
         }
     }
@@ -67,7 +69,8 @@ KERNEL(attend_by_query, RowAttentionParams, 256) {
     u32 query = warp_in_grid(), token = query / p.heads, head = query % p.heads;
     if (token >= p.tokens) return;
     u32 key_head = head / (p.heads / p.key_heads), first = OwnRows(p, token).first_seen_by(p, token);
-    Head<const float> keys(p.keys, p.key_heads, key_head, p.width), values(p.values, p.key_heads, key_head, p.value_width);
+    Head<const float> keys(p.keys, p.key_heads, key_head, p.width),
+        values(p.values, p.key_heads, key_head, p.value_width);
     auto score = [&](u32 key) { return p.scale * lane_dot(p.q + u64(query) * p.width, keys[key], p.width); };
 
     float sink = p.sinks ? p.sinks[head] : -infinity(), peak = fmaxf(sink, -3e38f), mass = 0.0f;
@@ -103,7 +106,8 @@ KERNEL(attend_by_key, RowAttentionParams, 256) {
     u32 key = warp_in_grid(), token = key / p.key_heads, key_head = key % p.key_heads, group = p.heads / p.key_heads;
     if (token >= p.tokens) return;
     OwnRows own(p, token);
-    Head<float> d_keys(p.d_keys, p.key_heads, key_head, p.width), d_values(p.d_values, p.key_heads, key_head, p.value_width);
+    Head<float> d_keys(p.d_keys, p.key_heads, key_head, p.width),
+        d_values(p.d_values, p.key_heads, key_head, p.value_width);
     d_keys.clear(token), d_values.clear(token);
     FOR_ROLLED (u32 head = key_head * group; head < (key_head + 1) * group; head++) {
         Head<const float> q(p.q, p.heads, head, p.width), d_out(p.d_out, p.heads, head, p.value_width);
