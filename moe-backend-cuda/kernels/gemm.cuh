@@ -58,7 +58,7 @@ template <class L, u32 INPUT_BYTES> struct Stages {
             __syncthreads();
             if (ahead < depth) {
                 FOR_UNROLLED (u32 half = 0; half < 2; half++)
-                    fetch_tile<L>(tile(ahead, half), strips[half] + u64(ahead) * L::BYTES);
+                    fetch_tiles<L>(tile(ahead, half), strips[half] + u64(ahead) * L::BYTES);
                 fetch_inputs(ahead);
             }
             commit_copies();

@@ -55,6 +55,12 @@ DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
     return result;
 }
 
+// `bits & mask | more`. With two constants, the compiler would take two instructions.
+DEVICE u32 masked_or(u32 bits, u32 mask, u32 more) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(more));
+    return bits;
+}
+
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

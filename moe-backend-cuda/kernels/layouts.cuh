@@ -111,10 +111,11 @@ template <u32 BITS> struct Codes {
         bits = (shift ? bits : 0) | (pair & MASK) << shift;
     }
 
-    // Other codes are left in the bits above the pair's.
-    DEVICE static u32 get(const u8* codes, u32 lane, u32 step, u32 j) {
-        u32 word = (4 * step + j) / PER_WORD;
-        return read<Piece>(codes, piece(lane, word)).words[word % PIECE_WORDS] >> (4 * step + j) % PER_WORD * BITS;
+    // The pair starts at bit `PLACE`, with other codes around it.
+    template <int PLACE = 0> DEVICE static u32 get(const u8* codes, u32 lane, u32 step, u32 j) {
+        u32 word = (4 * step + j) / PER_WORD, shift = (4 * step + j) % PER_WORD * BITS;
+        u32 bits = read<Piece>(codes, piece(lane, word)).words[word % PIECE_WORDS];
+        return int(shift) >= PLACE ? bits >> (shift - PLACE) : bits << (PLACE - shift);
     }
 };
 
@@ -129,19 +130,19 @@ template <u32 BITS> struct Integers : Plain {
         if (BITS == 6) Codes<2>::put(tile + Codes<4>::BYTES, lane, step, j, pair >> 4);
     }
 
-    DEVICE static u32 difference(u32 mantissas, u32 offsets) {
-        return fma_bf16x2(mantissas | twice(BF16_128), twice(BF16_ONE), offsets | twice(BF16_SIGN | BF16_128));
-    }
-
     // The mantissa holds seven bits. The eighth, a sign, turns the 128 that is subtracted into 256.
-    DEVICE static u32 from_signed_bytes(u32 pair) { return difference(pair & twice(0x7f), pair & twice(0x80)); }
+    DEVICE static u32 from_signed_bytes(u32 pair) {
+        return fma_bf16x2(masked_or(pair, twice(0x7f), twice(BF16_128)), twice(BF16_ONE),
+                          masked_or(pair, twice(0x80), twice(BF16_SIGN | BF16_128)));
+    }
 
     // Two codes minus `zero`, which for eight bits is 128.
     DEVICE static u32 get(const u8* tile, u32 lane, u32 step, u32 j, u32 zero) {
         if (BITS == 8) return from_signed_bytes(Codes<8>::get(tile, lane, step, j));
-        u32 mantissas = Codes<4>::get(tile, lane, step, j) & twice(15);
-        if (BITS == 6) mantissas |= (Codes<2>::get(tile + Codes<4>::BYTES, lane, step, j) & twice(3)) << 4;
-        return difference(mantissas, twice(zero));
+        u32 raised = masked_or(Codes<4>::get(tile, lane, step, j), twice(15), twice(BF16_128));
+        if (BITS == 6)
+            raised = masked_or(Codes<2>::get<4>(tile + Codes<4>::BYTES, lane, step, j), twice(3 << 4), raised);
+        return fma_bf16x2(raised, twice(BF16_ONE), twice(zero | BF16_SIGN | BF16_128));
     }
 };
 
@@ -208,8 +209,9 @@ template <bool PER_ROW> struct E4m3 : Plain {
     DEVICE static void fragment(const u8* tile, u32 lane, u32 step, u32 (&pairs)[4]) {
         constexpr u32 TWO_TO_120 = (127 + 120) << 7;
         FOR_UNROLLED (u32 j = 0; j < 4; j++) {
-            u32 codes = Codes<8>::get(tile, lane, step, j);
-            pairs[j] = mul_bf16x2((codes << 4 & twice(0x7f0)) | (codes << 8 & twice(BF16_SIGN)), twice(TWO_TO_120));
+            u32 signs = Codes<8>::get<8>(tile, lane, step, j) & twice(BF16_SIGN);
+            pairs[j] =
+                mul_bf16x2(masked_or(Codes<8>::get<4>(tile, lane, step, j), twice(0x7f0), signs), twice(TWO_TO_120));
         }
     }
 
@@ -246,8 +248,9 @@ struct Mxfp4 : Plain {
         FOR_UNROLLED (u32 j = 0; j < 4; j++) {
             u32 exponent = exponents >> (j % 2 * 16 + step / 2 * 8) & 255;
             // The top bit of the mantissa makes exponent 0 the subnormal 2^-127, and exponent 255 NaN.
-            u32 scale = exponent << 7 | (exponent - 1 >= 254 ? 0x40 : 0), codes = Codes<4>::get(tile, lane, step, j);
-            u32 tiny = (codes << 6 & twice(0x1c0)) | (codes << 12 & twice(BF16_SIGN));
+            u32 scale = exponent << 7 | (exponent - 1 >= 254 ? 0x40 : 0);
+            u32 signs = Codes<4>::get<12>(tile, lane, step, j) & twice(BF16_SIGN);
+            u32 tiny = masked_or(Codes<4>::get<6>(tile, lane, step, j), twice(0x1c0), signs);
             pairs[j] = mul_bf16x2(mul_bf16x2(tiny, twice(TWO_TO_126)), twice(scale));
         }
     }
@@ -256,10 +259,10 @@ struct Mxfp4 : Plain {
 template <class L> constexpr bool IS_BF16 = false;
 template <> constexpr bool IS_BF16<Bf16> = true;
 
-// Run by a warp.
-template <class L> DEVICE void fetch_tile(u8* to, const u8* from) {
-    FOR_UNROLLED (u32 byte = 0; byte < L::BYTES; byte += 16 * WARP) {
-        bool is_inside = byte + 16 * WARP <= L::BYTES || byte + 16 * lane_id() < L::BYTES;
+// Copies `count` tiles, which is at most `MOST`, with the whole warp.
+template <class L, u32 MOST = 1> DEVICE void fetch_tiles(u8* to, const u8* from, u32 count = 1) {
+    FOR_UNROLLED (u32 byte = 0; byte < MOST * L::BYTES; byte += 16 * WARP) {
+        bool is_inside = byte + 16 * WARP <= L::BYTES || byte + 16 * lane_id() < count * L::BYTES;
         if (is_inside) copy_async(to + byte + 16 * lane_id(), from + byte + 16 * lane_id());
     }
 }

@@ -1,8 +1,8 @@
 // Products of a few tokens, which only have to keep memory busy.
 //
-// A block takes every `job_blocks`th job, and a warp every 16th of a job's *tasks*: the ways of its units. The warp
-// streams their tiles through a ring of its own, which runs ahead across jobs, and is filled before the previous launch
-// has ended wherever the addresses are known by then.
+// A block's warps form one, two or four teams. Each takes its share of the jobs, and a warp its share of a job's
+// *tasks*: the ways of its units. The warp streams their tiles through a ring of its own, which runs ahead across jobs,
+// and is filled before the previous launch has ended wherever the addresses are known by then.
 #pragma once
 #include "activations.cuh"
 #include "guess.cuh"
@@ -10,6 +10,15 @@
 
 DEVICE u32 way_of(const MatvecParams& p, u32 task) { return task & ((1u << p.way_bits) - 1); }
 DEVICE u32 first_tile(const MatvecParams& p, u32 way) { return p.input.depth.value * way >> p.way_bits; }
+
+DEVICE u32 team_warps(const MatvecParams& p) { return MATVEC_WARPS >> p.team_bits; }
+DEVICE u32 team_id(const MatvecParams& p) { return (warp_id() << p.team_bits) / MATVEC_WARPS; }
+DEVICE u32 first_task(const MatvecParams& p) { return warp_id() & (team_warps(p) - 1); }
+DEVICE u32 first_job(const MatvecParams& p) { return blockIdx.x + team_id(p) * p.job_blocks; }
+DEVICE u32 job_step(const MatvecParams& p) { return p.job_blocks << p.team_bits; }
+
+// Small tiles are fetched and multiplied several at a time, or bookkeeping would take most of the instructions.
+template <class L> constexpr u32 BUNDLE = 2 * L::BYTES > MATVEC_RING_BYTES ? 1 : MATVEC_RING_BYTES / 2 / L::BYTES;
 
 // A place in the order in which a warp multiplies its tiles: `left` tiles from `next`, and then task `task` of `job`.
 template <class L, class W> struct Cursor {
@@ -24,8 +33,8 @@ template <class L, class W> struct Cursor {
                 next = strip.tiles + (strip.index * work.p.input.depth.value + first) * L::BYTES;
                 left = first_tile(work.p, way + 1) - first;
             }
-            task += MATVEC_WARPS;
-            if (task >= tasks) task = warp_id(), job += work.p.job_blocks;
+            task += team_warps(work.p);
+            if (task >= tasks) task = first_task(work.p), job += job_step(work.p);
         }
         return left > 0;
     }
@@ -37,7 +46,7 @@ template <class L, class W> struct Cursor {
 };
 
 template <class L, class W> struct Ring {
-    static constexpr u32 SHALLOW = MATVEC_RING_BYTES / L::BYTES;
+    static constexpr u32 BUNDLE_BYTES = BUNDLE<L> * L::BYTES, SHALLOW = MATVEC_RING_BYTES / BUNDLE_BYTES;
     const W& work;
     u32 jobs, tasks, bytes;
     u8* tiles;
@@ -45,19 +54,20 @@ template <class L, class W> struct Ring {
     u32 oldest = 0;
     bool has_ended = false;
 
-    // Replaces the oldest tile.
+    // Replaces the oldest bundle.
     DEVICE void fetch() {
         if (cursor.has_more(work, jobs, tasks)) {
-            fetch_tile<L>(tiles + oldest, cursor.take(1));
+            u32 count = BUNDLE<L> > 1 ? min(cursor.left, BUNDLE<L>) : 1;
+            fetch_tiles<L, BUNDLE<L>>(tiles + oldest, cursor.take(count), count);
         } else if (!has_ended) {
             has_ended = true, work.after_last_fetch();
         }
         commit_copies();
-        oldest = oldest + L::BYTES == bytes ? 0 : oldest + L::BYTES;
+        oldest = oldest + BUNDLE_BYTES == bytes ? 0 : oldest + BUNDLE_BYTES;
     }
 
     DEVICE void fill() {
-        FOR_ROLLED (u32 byte = 0; byte < bytes; byte += L::BYTES) fetch();
+        FOR_ROLLED (u32 byte = 0; byte < bytes; byte += BUNDLE_BYTES) fetch();
         Cursor<L, W> ahead = cursor;
         FOR_ROLLED (u32 wanted = work.p.tiles_ahead; wanted > 0 && ahead.has_more(work, jobs, tasks);) {
             u32 count = min(wanted, ahead.left);
@@ -115,7 +125,8 @@ template <class W> DEVICE Lines input_lines(const W& work, u8* staging, float* s
 }
 
 // Adds one tile times one plane's line to `sums`.
-template <class L> DEVICE void multiply_tile(float (&sums)[4], const u8* tile, uint4 first, uint4 second) {
+template <class L> DEVICE void multiply_tile(float (&sums)[4], const u8* tile, const u8* line) {
+    uint4 first = read<uint4>(line, 0), second = read<uint4>(line, 16);
     u32 x[2 * STEPS] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
     Decoder<L> decoder(tile, lane_id());
     // Two chains of instructions, each half as long. Small terms have their own, since the instruction truncates.
@@ -130,6 +141,15 @@ template <class L> DEVICE void multiply_tile(float (&sums)[4], const u8* tile, u
         sums[i] += (chains[0][i] + chains[1][i]) * (i < 2 ? decoder.scales.x : decoder.scales.y);
 }
 
+template <class L> DEVICE void multiply_bundle(float (&sums)[4], const u8* tiles, const u8* line, u32 count) {
+    if (BUNDLE<L> == 1 || count >= BUNDLE<L>) {
+        FOR_UNROLLED (u32 i = 0; i < BUNDLE<L>; i++)
+            multiply_tile<L>(sums, tiles + i * L::BYTES, line + i * LINE_BYTES);
+    } else {
+        FOR_ROLLED (u32 i = 0; i < count; i++) multiply_tile<L>(sums, tiles + i * L::BYTES, line + i * LINE_BYTES);
+    }
+}
+
 // Shared memory is the header, two sets of slots, the rings, and the staged input.
 template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
     W work = {{p, at<MatvecHeader>(shared_memory(), 0)}};
@@ -141,31 +161,29 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
         return normalize_row(p.add_norm, row);
     }
     u32 jobs = work.jobs(), tasks = work.units() << p.way_bits, g = lane_id() / 4, t = lane_id() % 4;
-    u32 set_floats = p.slots * STRIP_ROWS, ring_bytes = (Ring<L, W>::SHALLOW * L::BYTES) << p.is_deep;
+    u32 set_floats = p.slots * STRIP_ROWS, ring_bytes = (Ring<L, W>::SHALLOW * Ring<L, W>::BUNDLE_BYTES) << p.is_deep;
     float* sets = &at<float>(shared_memory(), MATVEC_HEADER_BYTES);
     u8* rings = &at<u8>(sets + 2 * set_floats, 0);
-    Ring<L, W> ring = {work, jobs, tasks, ring_bytes, rings + warp_id() * ring_bytes, {blockIdx.x, warp_id()}};
+    Ring<L, W> ring = {work, jobs, tasks, ring_bytes, rings + warp_id() * ring_bytes, {first_job(p), first_task(p)}};
     ring.fill();
     work.after_first_fetches();
     u32 guess = W::MAY_NORMALIZE ? guess_to_prefetch(p.guess) : NONE;
     Lines lines = input_lines(work, rings + MATVEC_WARPS * ring_bytes, sets + set_floats);
     if (guess != NONE) prefetch_guess(p.guess, guess);
 
-    FOR_ROLLED (u32 job = blockIdx.x, set = 0; job < jobs; job += p.job_blocks, set ^= set_floats) {
-        FOR_ROLLED (u32 task = warp_id(); task < tasks; task += MATVEC_WARPS) {
+    sets += team_id(p) * (set_floats >> p.team_bits);
+    FOR_ROLLED (u32 passed = 0, set = 0; blockIdx.x + passed < jobs; passed += job_step(p), set ^= set_floats) {
+        u32 job = first_job(p) + passed;
+        FOR_ROLLED (u32 task = first_task(p); task < tasks && job < jobs; task += team_warps(p)) {
             u32 unit = task >> p.way_bits, way = way_of(p, task), columns = work.columns(job, unit);
             const u8* line = lines.bytes + work.input_row(job, unit, min(g, columns - 1)) * lines.pitch +
                              first_tile(p, way) * LINE_BYTES + 32 * t;
             float sums[4] = {};
-            FOR_ROLLED (u32 left = first_tile(p, way + 1) - first_tile(p, way); left > 0; left--, line += LINE_BYTES) {
-                uint4 first = read<uint4>(line, 0), second = read<uint4>(line, 16);
-                const u8* tile = ring.await_oldest();
-                FOR_ROLLED (u32 plane = 1;; plane++) {
-                    multiply_tile<L>(sums, tile, first, second);
-                    if (L::INTEGER || plane == p.input.planes) break;
-                    const u8* next = line + plane * lines.plane_pitch;
-                    first = read<uint4>(next, 0), second = read<uint4>(next, 16);
-                }
+            FOR_ROLLED (int left = first_tile(p, way + 1) - first_tile(p, way); left > 0;
+                        left -= BUNDLE<L>, line += BUNDLE<L> * LINE_BYTES) {
+                const u8* tiles = ring.await_oldest();
+                FOR_ROLLED (u32 plane = 0; plane < (L::INTEGER ? 1 : p.input.planes); plane++)
+                    multiply_bundle<L>(sums, tiles, line + plane * lines.plane_pitch, left);
                 __syncwarp();
                 ring.fetch();
             }
@@ -176,6 +194,7 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
             }
         }
         __syncthreads();
-        work.finish(job, threadIdx.x / STRIP_ROWS, {sets + set, p.way_bits, threadIdx.x % STRIP_ROWS});
+        u32 column = (first_task(p) * WARP + lane_id()) / STRIP_ROWS;
+        if (job < jobs) work.finish(job, column, {sets + set, p.way_bits, threadIdx.x % STRIP_ROWS});
     }
 }

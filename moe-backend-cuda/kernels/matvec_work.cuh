@@ -110,15 +110,17 @@ struct GateUp : Work {
         await_earlier_launches();
         // The slots and the rings are not in use yet.
         Edge* edges = &at<Edge>(shared_memory(), MATVEC_HEADER_BYTES);
+        bool is_alone = route.logits && route.tokens == 1;
         if (route.logits && warp_id() < route.tokens) {
             u32* scores = &at<u32>(edges + MATVEC_EDGES, 4 * warp_id() * route.expert_count);
             Edge edge = route_token(route, warp_id(), scores);
-            if (lane_id() < route.k) edges[warp_id() * route.k + lane_id()] = edge;
+            if (is_alone) schedule_alone(route.k, edge, header.schedule);
+            else if (lane_id() < route.k) edges[warp_id() * route.k + lane_id()] = edge;
             if (blockIdx.x == 0) store_edge(route, warp_id(), edge);
         }
         if (!route.logits && threadIdx.x < route.tokens * route.k)
             edges[threadIdx.x] = {route.experts[threadIdx.x], route.weights[threadIdx.x]};
-        make_schedule(route, edges, header.schedule);
+        if (!is_alone) make_schedule(route, edges, header.schedule);
         __syncthreads();
     }
 

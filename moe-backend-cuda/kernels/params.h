@@ -279,7 +279,7 @@ struct Gating {
 
 constexpr u32 MATVEC_WARPS = 16;
 constexpr u32 MATVEC_TOKENS = 8;
-// What a warp's ring holds at most. A deep one holds twice as many tiles.
+// A warp's ring is made of bundles: as many tiles as fit in half of this, or one. A deep ring has twice as many.
 constexpr u32 MATVEC_RING_BYTES = 4352;
 // Partial sums of one strip that a block holds at most. There are two such sets, used in turn.
 constexpr u32 MATVEC_SLOTS = 128;
@@ -301,7 +301,8 @@ struct Ahead {
 
 constexpr u32 GUESSES_BYTES = 4 * (1 + WARP + ROUTE_MAX_EXPERTS);
 
-// See guess.cuh. A launch with `gate.tiles` makes the guesses, and one with `ahead.share_bytes` prefetches their gate and up.
+// See guess.cuh. A launch with `gate.tiles` makes the guesses, and one with `ahead.share_bytes` prefetches their gate
+// and up.
 struct GuessParams {
     struct Guesses* guesses;
     Part gate;
@@ -324,6 +325,7 @@ struct MatvecParams {
     GuessParams guess;
     u32 tiles_ahead;
     u32 job_blocks;
+    u32 team_bits;
     u32 way_bits;
     u32 slots;
     bool is_deep;

@@ -26,6 +26,13 @@ struct alignas(16) Schedule {
 };
 static_assert(sizeof(Schedule) == SCHEDULE_BYTES);
 
+// One token's choices are distinct experts, so they need no sorting. Each lane has an edge.
+DEVICE void schedule_alone(u32 k, Edge edge, Schedule& schedule) {
+    schedule.groups[lane_id()] = {edge.index, u8(lane_id()), 1};
+    schedule.rows[lane_id()] = {edge.weight, 0, u8(lane_id())};
+    if (lane_id() == 0) schedule.terms[0] = k, schedule.group_count = k;
+}
+
 // There are so few edges that four threads just count those before each one.
 DEVICE void make_schedule(const RouteParams& p, const Edge* edges, Schedule& schedule) {
     constexpr u32 SHARERS = ROUTE_WARPS * WARP / MATVEC_EDGES;

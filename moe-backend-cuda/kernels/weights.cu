@@ -37,6 +37,6 @@ KERNEL(lookup, LookupParams, 1024) {
 // Two blocks' registers fit on a multiprocessor, so that small launches can wait beside a large one.
 KERNEL(matvec_project, MatvecParams, MATVEC_WARPS* WARP, 2) { matvec<LAYOUT, Projection>(p); }
 KERNEL(matvec_gate_up, MatvecParams, MATVEC_WARPS* WARP, 1) { matvec<LAYOUT, GateUp>(p); }
-KERNEL(matvec_down, MatvecParams, MATVEC_WARPS* WARP, 2) { matvec<LAYOUT, Down>(p); }
+KERNEL(matvec_down, MatvecParams, MATVEC_WARPS* WARP, 1) { matvec<LAYOUT, Down>(p); }
 KERNEL(gemm, GemmParams, GEMM_WARPS* WARP, 2) { multiply_batch<LAYOUT>(p); }
 KERNEL(gemm_exact, GemmParams, GEMM_WARPS* WARP, 2) { multiply_exactly<LAYOUT>(p); }

@@ -11,6 +11,8 @@ use crate::{
 const MOST_STAGED_BYTES: u32 = 40 * 1024;
 /// What a warp asks L2 for beyond its ring, to keep memory busy until the block's input is ready.
 const BYTES_AHEAD: u32 = 4096;
+/// A team needs a thread for each output of eight tokens.
+const MOST_TEAMS: u32 = 4;
 
 /// What the kernels declare for themselves, padded to the alignment of the rest.
 const FIXED_SHARED_BYTES: u32 = 1024;
@@ -40,15 +42,22 @@ impl Matvec {
         Self { layout, name: "matvec_project", params, jobs: strips.value, units: 1, terms: rows, rows }
     }
 
+    /// With `rounds` jobs a block, teams make tasks longer and waits for each other fewer.
+    fn team_bits(&self, rounds: u32) -> u32 {
+        let allows_teams = self.units <= 2 && self.params.route.tokens <= MATVEC_TOKENS;
+        if allows_teams { rounds.min(MOST_TEAMS).next_power_of_two().ilog2() } else { 0 }
+    }
+
     /// Enough ways to give each warp a task, and more while they stay long, as far as the slots allow.
-    fn way_bits(&self) -> u32 {
-        let depth = self.params.input.depth.value;
-        let wanted = if self.units <= 2 { MATVEC_WARPS / self.units } else { MATVEC_WARPS.min(depth / 4) };
-        wanted.min(depth).min(MATVEC_SLOTS / self.terms).max(1).ilog2()
+    fn way_bits(&self, team_bits: u32) -> u32 {
+        let (depth, warps) = (self.params.input.depth.value, MATVEC_WARPS >> team_bits);
+        let wanted = if self.units <= 2 { warps / self.units } else { warps.min(depth / 4) };
+        wanted.min(depth).min((MATVEC_SLOTS >> team_bits) / self.terms).max(1).ilog2()
     }
 
     fn ring_tiles(&self) -> u32 {
-        MATVEC_RING_BYTES / self.layout.tile_bytes()
+        let bundle = (MATVEC_RING_BYTES / 2 / self.layout.tile_bytes()).max(1);
+        MATVEC_RING_BYTES / (bundle * self.layout.tile_bytes()) * bundle
     }
 
     fn rings_bytes(&self) -> u32 {
@@ -56,8 +65,8 @@ impl Matvec {
     }
 
     /// With shallow rings, and nothing staged.
-    fn least_shared(&self) -> u32 {
-        MATVEC_HEADER_BYTES + 2 * (self.terms << self.way_bits()) * STRIP_ROWS * 4 + self.rings_bytes()
+    fn least_shared(&self, slots: u32) -> u32 {
+        MATVEC_HEADER_BYTES + 2 * slots * STRIP_ROWS * 4 + self.rings_bytes()
     }
 }
 
@@ -66,14 +75,14 @@ impl Builder {
     pub(super) fn staged_bytes(&self, matvec: &Matvec) -> Option<u32> {
         let input = &matvec.params.input;
         let pitch = input.depth.value.checked_mul(LINE_BYTES)?.checked_add(MATVEC_ROW_PADDING)?;
-        let room = self.limits.shared_per_block.saturating_sub(FIXED_SHARED_BYTES + matvec.least_shared());
+        let room = self.limits.shared_per_block.saturating_sub(FIXED_SHARED_BYTES + matvec.least_shared(MATVEC_SLOTS));
         let room = room.min(MOST_STAGED_BYTES.saturating_mul(input.planes));
         pitch.checked_mul(matvec.rows * input.planes).filter(|&bytes| bytes <= room)
     }
 
     pub(super) fn matvec(&mut self, matvec: Matvec) {
         let Limits { multiprocessors, shared_per_block, shared_per_multiprocessor, .. } = self.limits;
-        let (mut params, way_bits) = (matvec.params, matvec.way_bits());
+        let mut params = matvec.params;
         params.input.by_lane = true;
         let staged = self.staged_bytes(&matvec).unwrap_or_else(|| {
             params.input = self.convert(params.input);
@@ -85,8 +94,12 @@ impl Builder {
         let job_blocks = matvec.jobs.div_ceil(rounds);
         let blocks = [job_blocks + norm_blocks, params.input.rows.div_ceil(matvec.rows), 1];
 
-        let tiles = u64::from(rounds * matvec.units) * u64::from(params.input.depth.value);
-        let shallow = matvec.least_shared() + staged;
+        let team_bits = matvec.team_bits(rounds);
+        let way_bits = matvec.way_bits(team_bits);
+        let slots = matvec.terms << (way_bits + team_bits);
+        let tiles =
+            u64::from(rounds.next_multiple_of(1 << team_bits) * matvec.units) * u64::from(params.input.depth.value);
+        let shallow = matvec.least_shared(slots) + staged;
         let is_deep = tiles > u64::from(MATVEC_WARPS * matvec.ring_tiles())
             && FIXED_SHARED_BYTES + shallow + matvec.rings_bytes() <= shared_per_block
             && blocks[1] == 1;
@@ -97,8 +110,7 @@ impl Builder {
             shared = shared.max(shared_per_multiprocessor / 2);
         }
         let tiles_ahead = BYTES_AHEAD / matvec.layout.tile_bytes();
-        let params =
-            MatvecParams { job_blocks, way_bits, slots: matvec.terms << way_bits, is_deep, tiles_ahead, ..params };
+        let params = MatvecParams { job_blocks, team_bits, way_bits, slots, is_deep, tiles_ahead, ..params };
         if matvec.name == "matvec_project" {
             self.prefetch_earlier(matvec.layout, &params);
         }

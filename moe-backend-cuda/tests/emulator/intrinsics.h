@@ -39,6 +39,7 @@ inline u32 __ffs(u32 bits) { return __builtin_ffs(bits); }
 inline u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+inline u32 masked_or(u32 bits, u32 mask, u32 more) { return (bits & mask) | more; }
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
 inline float fast_tanh(float x) { return tanhf(x); }
