@@ -32,6 +32,11 @@ pub fn run(device: &Device, filter: &str) -> Report {
     runner::run(device, cases::required(device).named(filter))
 }
 
+/// Runs every `parts`th case of [`run`], from case `part`, so that several processes can share a slow run.
+pub fn run_part(device: &Device, filter: &str, [part, parts]: [usize; 2]) -> Report {
+    runner::run(device, cases::required(device).named(filter).part(part, parts))
+}
+
 /// Checks a promise that a backend may make: a row gets the same bits alone and in any batch, in prefill and in decode.
 pub fn batch_invariance(device: &Device) -> Report {
     runner::run(device, cases::batch_invariance(device))

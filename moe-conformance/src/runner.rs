@@ -32,6 +32,10 @@ impl Suite {
         self.0.push(Case { name: name.into().to_lowercase(), body: Box::new(body), can_record: false });
     }
 
+    pub fn part(self, part: usize, parts: usize) -> Self {
+        Self(self.0.into_iter().skip(part).step_by(parts.max(1)).collect())
+    }
+
     pub fn named(mut self, filter: &str) -> Self {
         self.0.retain(|case| case.name.contains(filter));
         self
