@@ -19,11 +19,13 @@ fn on_gpu(test: impl FnOnce(&Device)) {
     }
 }
 
-/// `MOE_CASES` keeps the cases whose names contain it.
+/// `MOE_CASES` keeps the cases whose names contain it, and `MOE_PART=0/4` every fourth of those.
 #[test]
 fn conformance() {
     on_gpu(|device| {
-        let report = moe_conformance::run(device, &std::env::var("MOE_CASES").unwrap_or_default());
+        let part = std::env::var("MOE_PART").unwrap_or("0/1".into());
+        let part = <[&str; 2]>::from(part.split_once('/').expect("MOE_PART is like 0/4")).map(|n| n.parse().unwrap());
+        let report = moe_conformance::run_part(device, &std::env::var("MOE_CASES").unwrap_or_default(), part);
         println!("{report}");
         report.assert_passed();
     });

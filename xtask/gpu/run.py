@@ -20,10 +20,8 @@ Json = dict[str, Any]
 
 # Far above the rounding of f32 sums, and far below the effect of any wrong formula.
 TOLERANCE = 2e-4
-# Memcheck gets the whole suite, in parts that run together.
-CASES = """matmul/f matmul/q matmul/bf matmul/plain matmul/mx matmul/gguf project/ expert_glu/ attention/ layer/ known/ route/
-    store/ rope/ angles/ sample/ gather/ take/ put/ top_k/ group/ combine/ norm/ unary/ binary/ reduce/ transpose/ concat/
-    memory/"""
+# Memcheck gets the whole suite, in parts. Processes take turns on the GPU, so more of them at once gain nothing.
+SANITIZER_PROCESSES = 6
 # Racecheck is slow, so it gets one case for each kernel that shares memory between threads.
 RACE_CASES = [
     "expert_glu/q4/fast/33x3",
@@ -32,6 +30,9 @@ RACE_CASES = [
     "attention/q8/prefill-",
     "sample/",
     "group/",
+    "matmul/f32/exact/33x",
+    "delta_rule/ragged/4x",
+    "select_entries/blocks-of-4",
 ]
 # Preset, weights, then further arguments of `bench`.
 MODELS = [
@@ -90,13 +91,23 @@ def oracle(backend: str) -> Json:
 
 
 def sanitizer() -> Json:
-    def check(tool: str, cases: str) -> list[str]:
-        sanitize = "compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "./cuda-tests", "--show-output"
-        return results(output(*sanitize, *(["conformance"] if cases else ["--skip", "conformance"]), MOE_CASES=cases))
+    def check(name: str) -> list[str]:
+        tool, test, *variables = name.split()
+        options = "--tool", tool, "--error-exitcode", "9", "--show-backtrace", "no", "--print-limit", "5"
+        tests = ["conformance"] if test == "conformance" else ["--skip", "conformance"]
+        start, environment = time.monotonic(), dict(variable.split("=") for variable in variables)
+        found = results(output("compute-sanitizer", *options, "./cuda-tests", "--show-output", *tests, **environment))
+        print(f"{name}: {found[0]}, {found[-1].strip('= ')} ({time.monotonic() - start:.0f} s)", flush=True)
+        return found
 
-    runs = [("memcheck", cases) for cases in ["", *CASES.split()]] + [("racecheck", cases) for cases in RACE_CASES]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip([" ".join(run).strip() for run in runs], pool.map(lambda run: check(*run), runs), strict=True))
+    parts = SANITIZER_PROCESSES - 2
+    names = [f"memcheck conformance MOE_PART={part}/{parts}" for part in range(parts)] + ["memcheck shapes"]
+    names += [f"racecheck conformance MOE_CASES={cases}" for cases in RACE_CASES]
+    with ThreadPoolExecutor(SANITIZER_PROCESSES) as pool:
+        runs = {name: pool.submit(check, name) for name in names}
+    if failures := [f"{name}: {run.exception()}" for name, run in runs.items() if run.exception()]:
+        raise RuntimeError("\n".join(failures))
+    return {name: run.result() for name, run in runs.items()}
 
 
 def layers() -> Json:
