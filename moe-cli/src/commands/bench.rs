@@ -121,7 +121,10 @@ impl Bench {
         spec.encoder.truncate(layers);
         let storage = self.options.weights.storage(&Storage::of(config)?);
         let mut copies = Copies::Shared;
-        let [needed, free] = [spec.weight_bytes(&storage), host.budgets.host()].map(DecimalBytes);
+        // In a job, about the share of the ranks that use this memory.
+        let sharing = if host.backend.uses_host_memory { parallel::on_this_host()[1] } else { 1 };
+        let needed = spec.weight_bytes(&storage) / parallel::ranks() as u64 * sharing as u64;
+        let [needed, free] = [needed, host.budgets.host()].map(DecimalBytes);
         // Random weights have no file to be read from.
         if host.backend.uses_host_memory || needed.0 > host.budgets.for_tensors() {
             ensure!(needed.0 <= free.0, "these weights take {needed}, but {free} are free; use fewer --layers");
