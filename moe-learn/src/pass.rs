@@ -147,22 +147,26 @@ impl<T> Pass<T> {
         spec: &ModelSpec,
         team: &dyn Team,
         rows: &[Row],
-        body: impl FnOnce(&Cx, &Inputs) -> Result<T>,
+        body: impl Fn(&Cx, &Inputs) -> Result<T>,
     ) -> Result<&'a T> {
         let share = |rank| &rows[team.share(rows.len(), rank)];
         let shapes: Vec<_> = (0..team.size()).map(|rank| Shape::of(share(rank))).collect();
-        // The old one goes first, so that two never take memory at once.
-        let pass = match kept.take().filter(|pass| pass.shapes == shapes) {
-            Some(pass) => kept.insert(pass),
-            None => {
-                let inputs = Inputs::new(cx, spec, &shapes, team.rank())?;
-                let (plan, outputs) = cx.record(|cx| body(cx, &inputs))?;
-                kept.insert(Self { shapes, inputs, plan, outputs })
+        loop {
+            // The old one goes first, so that two never take memory at once.
+            let mut pass = match kept.take().filter(|pass| pass.shapes == shapes) {
+                Some(pass) => pass,
+                None => {
+                    let inputs = Inputs::new(cx, spec, &shapes, team.rank())?;
+                    let (plan, outputs) = cx.record(|cx| body(cx, &inputs))?;
+                    Self { shapes: shapes.clone(), inputs, plan, outputs }
+                }
+            };
+            pass.inputs.write(cx, share(team.rank()))?;
+            cx.write(&pass.inputs.all_starts, &bounds(rows))?;
+            pass.plan.run()?;
+            if !team.must_repeat()? {
+                return Ok(&kept.insert(pass).outputs);
             }
-        };
-        pass.inputs.write(cx, share(team.rank()))?;
-        cx.write(&pass.inputs.all_starts, &bounds(rows))?;
-        pass.plan.run()?;
-        Ok(&pass.outputs)
+        }
     }
 }

@@ -22,6 +22,11 @@ pub trait Team: Send + Sync {
     /// Loads this rank's part of a model. Of the routed experts, `source` has only its share.
     fn load(&self, cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> moe_models::Result<Model>;
 
+    /// Asked after each pass. If so, its plan did not suit the load: it is recorded and run again.
+    fn must_repeat(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Replaces each value by its sum over all ranks.
     fn sum(&self, values: &mut [f64]) -> Result<()>;
 

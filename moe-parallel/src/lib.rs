@@ -3,7 +3,7 @@
 //!
 //! [`Mpi`] joins the job that a launcher started. A [`Job`] loads this rank's part of a model, with an [`AllToAll`] as
 //! each layer's dispatcher. For inference, a [`Worker`] then gives rank 0 an ordinary [`Runner`](moe_engine::Runner).
-//! For training, the job is the [`Team`](moe_learn::Team) of a [`Learner`](moe_learn::Learner).
+//! For training, [`Learners`] are the [`Team`](moe_learn::Team) of a [`Learner`](moe_learn::Learner).
 //!
 //! ```no_run
 //! use std::{sync::Arc, time::Duration};
@@ -30,6 +30,7 @@
 mod digest;
 mod dispatcher;
 mod forecast;
+mod headroom;
 mod job;
 mod mesh;
 mod mpi;
@@ -54,3 +55,4 @@ pub use placement::{Deal, Placement, Room};
 pub use ranks::Ranks;
 pub use staged::Staged;
 pub use survey::Survey;
+pub use training::Learners;

@@ -1,19 +1,37 @@
 //! A job as the team of a [`Learner`](moe_learn::Learner): data-parallel outside the experts.
 
-use std::{collections::HashSet, ops::Range};
+use std::{
+    collections::HashSet,
+    ops::Range,
+    sync::{Arc, Mutex},
+};
 
 use moe_core::{Cx, DType, Error, Parcel, Result, Tensor};
-use moe_models::{Model, ModelSpec, WeightSource};
+use moe_models::{Model, ModelSpec, WeightSource, spec::Weighted};
 
-use crate::{Job, Placement, mesh::share, ranks::end_to_end};
+use crate::{Job, Placement, dispatcher::lock, headroom::Headroom, mesh::share, ranks::end_to_end};
 
-impl moe_learn::Team for Job {
+/// The ranks of a job, as they train one model.
+pub struct Learners {
+    job: Job,
+    /// Of each layer.
+    headrooms: Mutex<Vec<Arc<Headroom>>>,
+}
+
+impl Learners {
+    /// The job's mesh must have only the axis of experts, and they must be dealt evenly.
+    pub fn new(job: Job) -> Self {
+        Self { job, headrooms: Mutex::default() }
+    }
+}
+
+impl moe_learn::Team for Learners {
     fn rank(&self) -> usize {
-        self.ranks.me()
+        self.job.ranks.me()
     }
 
     fn size(&self) -> usize {
-        self.ranks.size()
+        self.job.ranks.size()
     }
 
     fn share(&self, len: usize, rank: usize) -> Range<usize> {
@@ -21,7 +39,7 @@ impl moe_learn::Team for Job {
     }
 
     fn load(&self, cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> moe_models::Result<Model> {
-        if self.mesh.experts != self.mesh.ranks() || self.placement != Placement::default() {
+        if self.job.mesh.experts != self.job.mesh.ranks() || self.job.placement != Placement::default() {
             return Err(
                 Error::setting("mesh", "slices, stages and placements are for inference, not for training").into()
             );
@@ -31,11 +49,25 @@ impl moe_learn::Team for Job {
                 format!("{} experts can be trained on at most as many ranks, not on {}", moe.experts, self.size());
             return Err(Error::setting("mesh", problem).into());
         }
-        self.assemble(cx, spec, source, |routed, held| routed.bank_from(cx, source, held.len()))
+        let mut model = self.job.assemble(cx, spec, source, |routed, held| routed.bank_from(cx, source, held.len()))?;
+        for (layer, moe) in model.moe_layers_mut() {
+            if let Some(spec) = spec.layer(layer).moe().filter(|spec| spec.weighted == Weighted::Output) {
+                let share = self.share(spec.experts, self.rank()).len() as f64 / spec.experts as f64;
+                let headroom = Arc::new(Headroom::new(moe.expert.clone(), share));
+                lock(&self.headrooms).push(headroom.clone());
+                moe.expert = headroom;
+            }
+        }
+        Ok(model)
+    }
+
+    fn must_repeat(&self) -> Result<bool> {
+        let mut layers = [lock(&self.headrooms).iter().filter(|headroom| headroom.review()).count() as f64];
+        self.sum(&mut layers).map(|()| layers != [0.0])
     }
 
     fn sum(&self, values: &mut [f64]) -> Result<()> {
-        self.ranks.sum(values)
+        self.job.ranks.sum(values)
     }
 
     /// Each rank adds up one part of each tensor and sends it to all, so a value crosses twice however many they are.
@@ -51,20 +83,20 @@ impl moe_learn::Team for Job {
             }
             tables.push(table);
         }
-        self.fabric.exchange(&parts, &terms)?;
+        self.job.fabric.exchange(&parts, &terms)?;
         let (rows, ones) = (cx.tensor(&[1, size], &Vec::from_iter(0..size as u32))?, cx.filled(&[1, size], 1.0)?);
         let mut sums = Vec::new();
         for table in &tables {
             let sum = cx.combine(table, &rows, &ones)?;
             sums.extend((0..size).map(|rank| Parcel::new(rank, &sum, 0..1)));
         }
-        self.fabric.exchange(&sums.into_iter().collect::<Result<Vec<_>>>()?, &parts)
+        self.job.fabric.exchange(&sums.into_iter().collect::<Result<Vec<_>>>()?, &parts)
     }
 
     fn join_rows(&self, cx: &Cx, tensors: &[Tensor], rows: &[usize]) -> Result<Vec<Tensor>> {
         let runs: Vec<_> = end_to_end(rows.iter().copied()).collect();
         let mine = Vec::from_iter(runs[self.rank()].clone().map(|row| row as u32));
-        let (mine, fabric) = (cx.tensor(&[mine.len()], &mine)?, self.fabric.clone());
+        let (mine, fabric) = (cx.tensor(&[mine.len()], &mine)?, self.job.fabric.clone());
         let exchange = move |_: &Cx, own: &[Tensor], joined: &[Tensor]| {
             let (mut sends, mut receives) = (Vec::new(), Vec::new());
             for (own, joined) in own.iter().zip(joined) {
@@ -87,6 +119,6 @@ impl moe_learn::Team for Job {
     }
 
     fn collect(&self, values: Vec<f32>) -> Result<Vec<f32>> {
-        self.ranks.collect(bytemuck::cast_vec(values)).map(bytemuck::cast_vec)
+        self.job.ranks.collect(bytemuck::cast_vec(values)).map(bytemuck::cast_vec)
     }
 }

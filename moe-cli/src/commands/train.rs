@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, bail};
 use moe_core::{Cx, op::Precision};
-use moe_parallel::text_digest;
+use moe_parallel::{Learners, text_digest};
 use moe_train::{Job, Recipe};
 
 use crate::{
@@ -102,7 +102,7 @@ impl Train {
         let summary = training.with_job(|cx, mut job, monitor| {
             if let Some(team) = parallel.job(cx.backend(), &parallel.digest(job.base.map(|(_, base)| base))?)? {
                 team.ranks.agree(&[("a recipe with the digest", text_digest(&format!("{recipe:?}")))])?;
-                job.team = Arc::new(team);
+                job.team = Arc::new(Learners::new(team));
             }
             Ok(moe_train::train(cx, &recipe, &Job { resume: *resume, ..job }, monitor)?)
         })?;

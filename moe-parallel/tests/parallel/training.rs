@@ -6,7 +6,7 @@ use moe_autodiff::{Keep, Tape};
 use moe_core::{Balancer, Cx, Device, MoeLayer, Tokens, balancer::AuxLoss, router::TopK};
 use moe_learn::{Alone, Learner, Rates, Row, Settings, Team};
 use moe_models::{Checkpoint, spec::Described};
-use moe_parallel::{Axes, Job, Ranks, Staged};
+use moe_parallel::{Axes, Job, Learners, Ranks, Staged};
 use serde_json::json;
 
 use crate::{dispatch::Rank, fixture, on_ranks};
@@ -17,7 +17,7 @@ const TOLERANCE: f64 = 1e-4;
 fn team(ranks: &Ranks, device: &Device) -> Arc<dyn Team> {
     let fabric = Arc::new(Staged::new(device.clone(), ranks.network().clone()));
     let mesh = Axes::default().over(ranks.size()).unwrap();
-    Arc::new(Job { ranks: ranks.clone(), fabric, mesh, placement: Default::default() })
+    Arc::new(Learners::new(Job { ranks: ranks.clone(), fabric, mesh, placement: Default::default() }))
 }
 
 #[test]
