@@ -106,7 +106,7 @@ impl Analysis {
                     route.weights.extend(&edges.weights[row * k..][..k]);
                 }
                 trace.iter_mut().try_for_each(|trace| trace.push(&route))?;
-                typical.iter_mut().for_each(|typical| typical.add(route.token, &route.experts));
+                typical.iter_mut().for_each(|typical| typical.add(&route));
                 own.sample.extend((own.sample.len() < sampled).then(|| route.clone()));
             }
             Ok(())

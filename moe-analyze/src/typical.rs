@@ -3,61 +3,89 @@
 use std::collections::HashMap;
 
 use moe_core::NONE;
-use moe_engine::trace::TraceHeader;
+use moe_engine::trace::{TokenRoute, TraceHeader};
 
-/// The most counters. Once they are used up no new kind of token is followed, and by then the frequent ones are.
-const MAX_COUNTERS: usize = 8 << 20;
+/// The most sums. Once they are used up no new kind of token is followed, and by then the frequent ones are.
+const MAX_SUMS: usize = 8 << 20;
+/// Occurrences of one token that count. More would be lost in the rounding of its sums.
+const MAX_SEEN: u32 = 1 << 16;
 
-/// Counts edges by kind of token.
+/// A token that leans on an expert.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+pub struct Leaning {
+    /// What they are ranked by.
+    score: f32,
+    pub token: u32,
+    /// The expert's mean share of the token's routing weight.
+    pub share: f32,
+    /// The occurrences that this is the mean of.
+    pub seen: u32,
+}
+
+/// Adds up routing weights by kind of token.
 pub struct Typical {
     experts: usize,
     k: usize,
     width: usize,
-    /// For each token id: how often it came, and its edges `[layers, E]`. Both stop where the first would overflow.
-    kinds: HashMap<u32, (u16, Vec<u16>)>,
+    /// For each token id: how often it came, and the sum of its shares of weight, `[layers, E]`.
+    kinds: HashMap<u32, (u32, Vec<f32>)>,
 }
 
 impl Typical {
     pub fn new(header: &TraceHeader) -> Self {
-        Self {
-            experts: header.experts,
-            k: header.k,
-            width: header.layers.len() * header.experts,
-            kinds: HashMap::new(),
-        }
+        let width = header.layers.len() * header.experts;
+        Self { experts: header.experts, k: header.k, width, kinds: HashMap::new() }
     }
 
-    /// Adds a token with its `[layers, k]` experts.
-    pub fn add(&mut self, token: u32, experts: &[u32]) {
-        if self.kinds.len() * self.width < MAX_COUNTERS {
-            self.kinds.entry(token).or_insert_with(|| (0, vec![0; self.width]));
+    pub fn add(&mut self, TokenRoute { token, experts, weights, .. }: &TokenRoute) {
+        if self.kinds.len() * self.width < MAX_SUMS {
+            self.kinds.entry(*token).or_insert_with(|| (0, vec![0.0; self.width]));
         }
-        let Some((seen, edges)) = self.kinds.get_mut(&token).filter(|(seen, _)| *seen < u16::MAX) else { return };
+        let Some((seen, sums)) = self.kinds.get_mut(token).filter(|(seen, _)| *seen < MAX_SEEN) else { return };
         *seen += 1;
-        for (edges, chosen) in edges.chunks_exact_mut(self.experts).zip(experts.chunks_exact(self.k)) {
-            for &expert in chosen.iter().filter(|&&expert| expert != NONE) {
-                edges[expert as usize] = edges[expert as usize].saturating_add(1);
+        let layers = experts.chunks_exact(self.k).zip(weights.chunks_exact(self.k));
+        for (sums, (experts, weights)) in sums.chunks_exact_mut(self.experts).zip(layers) {
+            let total = weights.iter().sum::<f32>().max(f32::MIN_POSITIVE);
+            for (&expert, weight) in experts.iter().zip(weights).filter(|(expert, _)| **expert != NONE) {
+                sums[expert as usize] += weight / total;
             }
         }
     }
 
-    /// For each layer and expert, up to `most` tokens that choose it more often than tokens in general, which do so at
-    /// `rates`. Each comes with its edges there and its occurrences.
-    pub fn best(&self, rates: &[f64], most: usize) -> Vec<Vec<[u32; 3]>> {
-        let mut best: Vec<Vec<(f64, [u32; 3])>> = vec![Vec::new(); self.width];
-        for (&token, (seen, edges)) in &self.kinds {
-            for ((best, &edges), &usual) in best.iter_mut().zip(edges).zip(rates).filter(|((_, edges), _)| **edges > 1)
-            {
-                // Evidence grows only with the logarithm of the count, or commas would be typical of everything.
-                let rate = f64::from(edges) / (f64::from(*seen) + 1.0);
-                let entry = ((rate - usual) * f64::from(edges).ln_1p(), [token, edges.into(), (*seen).into()]);
-                let place = best.partition_point(|other| *other > entry);
-                if entry.0 > 0.0 && place < most {
-                    best.insert(place, entry);
+    /// For each layer and expert, up to `most` tokens that give it a larger share than the `usual` one, best first.
+    pub fn best(&self, usual: &[f64], most: usize) -> Vec<Vec<Leaning>> {
+        let mut best: Vec<Vec<Leaning>> = vec![Vec::new(); self.width];
+        for (&token, &(seen, ref sums)) in self.kinds.iter().filter(|(_, (seen, _))| *seen > 1) {
+            for ((best, sum), &usual) in best.iter_mut().zip(sums).zip(usual) {
+                // A rare token counts for less, but a frequent one for no more, or commas would be typical of everything.
+                let share = sum / seen as f32;
+                let leaning =
+                    Leaning { score: (share - usual as f32) * seen as f32 / (seen + 2) as f32, token, share, seen };
+                let place = best.partition_point(|other| *other > leaning);
+                if leaning.score > 0.0 && place < most {
+                    best.insert(place, leaning);
                     best.truncate(most);
                 }
             }
         }
-        best.into_iter().map(|best| best.into_iter().map(|(_, entry)| entry).collect()).collect()
+        best
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_typical_of_the_expert_that_gets_its_weight_once_it_has_come_twice() {
+        let mut typical = Typical::new(&TraceHeader { layers: vec![0], experts: 3, k: 2 });
+        for (token, weights, times) in [(7, [1.5, 0.5], 3), (8, [0.5, 0.5], 99), (9, [0.0, 1.0], 1), (5, [0.2, 0.8], 2)]
+        {
+            let route = TokenRoute { token, experts: vec![0, 2], weights: weights.into(), ..TokenRoute::default() };
+            (0..times).for_each(|_| typical.add(&route));
+        }
+        let found = |best: &Vec<Leaning>| best.iter().map(|at| (at.token, at.share, at.seen)).collect::<Vec<_>>();
+        let best: Vec<_> = typical.best(&[0.5, 0.0, 0.5], 2).iter().map(found).collect();
+        assert_eq!(best, [vec![(7, 0.75, 3)], vec![], vec![(5, 0.8, 2)]]);
     }
 }

@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use crate::LayerReport;
 
-/// Below this [evenness](LayerReport::evenness), a layer uses in effect fewer than `sqrt(k * E)` experts.
-const COLLAPSED: f64 = 0.5;
+/// Below this [evenness](LayerReport::evenness) a layer has collapsed. Sound models have layers at 0.5, where a few
+/// experts serve every token.
+const COLLAPSED: f64 = 0.35;
 /// From this evenness on, a layer without dead experts counts as balanced.
 const BALANCED: f64 = 0.9;
 /// With a lower mean load, chance alone leaves experts idle.

@@ -24,8 +24,10 @@ impl NewFile {
         }
         // A link keeps pointing at the file.
         let target = path.canonicalize().or_else(|_| std::path::absolute(path)).at(path)?;
-        let folder = target.parent().unwrap_or(&target);
-        let draft = tempfile::Builder::new().prefix(".partial-").make_in(folder, |path| File::create_new(path));
+        let (folder, name) = (target.parent().unwrap_or(&target), target.file_name().unwrap_or_default());
+        // A draft that a killed process leaves is in plain sight. Unlike a temporary file, it has the usual permissions.
+        let draft =
+            tempfile::Builder::new().prefix(name).suffix(".partial").make_in(folder, |path| File::create_new(path));
         Ok(Self { draft: draft.at(path)?, path: target })
     }
 

@@ -6,12 +6,17 @@ use moe_engine::{Result, trace::TokenRoute};
 use moe_models::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::{Report, analysis::Text, counts::Counts, typical::Typical};
+use crate::{
+    Report,
+    analysis::Text,
+    counts::Counts,
+    typical::{Leaning, Typical},
+};
 
 /// The most edges of the tokens that are shown, which are most of the page's size.
 const SHOWN_EDGES: usize = 160_000;
-const TYPICAL_TOKENS: usize = 12;
-const PARTNERS: usize = 3;
+const TYPICAL_TOKENS: usize = 16;
+const PARTNERS: usize = 4;
 
 pub struct Page<'a> {
     pub title: &'a str,
@@ -23,17 +28,16 @@ pub struct Page<'a> {
 
 impl Page<'_> {
     pub fn render(&self, tokenizer: Option<&Tokenizer>) -> Result<String> {
-        let Report { tokens, experts_per_token: k, layers, .. } = self.report;
-        let rates: Vec<_> =
-            layers.iter().flat_map(|layer| &layer.load).map(|&edges| edges as f64 / *tokens as f64).collect();
-        let typical = self.typical.map_or_else(Vec::new, |typical| typical.best(&rates, TYPICAL_TOKENS));
+        let Report { experts_per_token: k, layers, .. } = self.report;
+        let usual: Vec<_> = layers.iter().flat_map(|layer| &layer.gate_mass).copied().collect();
+        let typical = self.typical.map_or_else(Vec::new, |typical| typical.best(&usual, TYPICAL_TOKENS));
         let shown = SHOWN_EDGES.div_ceil(self.texts.len().max(1) * layers.len() * k);
         let samples: Vec<_> = self.texts.iter().map(|text| &text.sample[..shown.min(text.sample.len())]).collect();
 
-        let ids = typical.iter().flatten().map(|[token, ..]| *token);
+        let ids = typical.iter().flatten().map(|leaning| leaning.token);
         let ids = ids.chain(samples.iter().copied().flatten().map(|route| route.token));
         let spellings = Spellings::new(tokenizer, ids.max().map_or(0, |id| id as usize + 1))?;
-        let entry = |&[token, edges, seen]: &[u32; 3]| json!([spellings.label(token), edges, seen]);
+        let entry = |at: &Leaning| json!([spellings.label(at.token), (100.0 * at.share).round() as u8, at.seen]);
         let data = json!({
             "title": self.title,
             "report": self.report,

@@ -8,7 +8,8 @@ const hue = (expert) => (expert * 137.508 + 250) % 360;
 const tint = (expert, alpha) => `oklch(72% 0.15 ${hue(expert)} / ${alpha})`;
 
 const busiest = (load) => load.indexOf(Math.max(...load));
-const first = texts[0].specialists[0];
+const lead = (specialist) => specialist.share - specialist.share_elsewhere;
+const first = texts.flatMap((text) => text.specialists).sort((a, b) => lead(b) - lead(a))[0];
 const chosen = first
   ? { place: layers.findIndex(({ layer }) => layer === first.layer), expert: first.expert }
   : { place: layers.length >> 1, expert: busiest(layers[layers.length >> 1].load) };
@@ -105,7 +106,7 @@ function drawExpert() {
   const byText = texts.length < 2 ? [] : texts.map((text, index) => meter(text.name, layer.load_by_text[index][expert] / text.tokens));
   fill("shares", meter("All tokens", layer.load[expert] / tokens), byText, meter("Gate mass", layer.gate_mass[expert]));
   const or = (items, text) => (items.length ? items : html("p", {}, text));
-  const chip = ([text, edges, seen]) => html("code", { tip: () => `${count(edges)} of its ${count(seen)} occurrences came here` }, spelled(text));
+  const chip = ([text, share, seen]) => html("code", { tip: () => `Gives this expert ${share}% of its weight, over ${count(seen)} occurrences` }, spelled(text));
   fill("typical", or((typical[place * experts + expert] ?? []).map(chip), "No token stands out."));
   fill("partners", or(partners[place][expert].map(([other, both]) => meter(`Expert ${other}`, both / layer.load[expert])), "None."));
 }
