@@ -1,157 +1,202 @@
 #version 460
-// Attention on cooperative matrices: a workgroup per cache head and 64 queries of one sequence, SIDE to a subgroup.
-// A fragment's layout is opaque, so scores go through shared memory for their softmax.
+// Attention on cooperative matrices: a workgroup per cache head, CHANNELS of its values, and SIDE queries of one
+// sequence for each subgroup.
+//
+// Only shared memory tells which row an element of a fragment is in, so the softmax seldom asks. Masses are relative to
+// a score near their row's best, which moves only when another is far above it. All else goes element by element.
 #include "common.glsl"
-#extension GL_KHR_shader_subgroup_vote : require
 #include "matrix.glsl"
 #include "attention.glsl"
-#include "team.glsl"
 #include "ragged.glsl"
 
-const uint QUERIES = 64;
+// Keys in a round. They divide a page.
+layout(constant_id = 10) const uint KEYS = 64;
+layout(constant_id = 11) const uint CHANNELS = 64;
+
+const uint QUERIES = SUBGROUPS * SIDE;
+// Scores are in bits. One may be this far above its row's reference, and its mass is still far within f16.
+const float LOG2_E = 1.44269504, SLACK = 8;
 // A unit of staging is a uvec4 of eight f16. The padding keeps rows on different banks.
-const uint WIDEST = (KEY_WIDTH > VALUE_WIDTH ? KEY_WIDTH : VALUE_WIDTH) / 8, STRIDE = WIDEST + 1;
-const uint LOADS = (PAGE * WIDEST + THREADS - 1) / THREADS;
-// A query's row holds its scores, and then its masses in f16 followed by SIDE copies of its decay.
-const uint SCORE_STRIDE = PAGE / 4 + 1, DECAY_START = PAGE / 8;
-// Threads that share a query's softmax, and the quads of scores that each takes.
-const uint PARTS = SUBGROUP / SIDE, OWN_QUADS = PAGE / 4 / PARTS;
+const uint KEY_ROW = KEY_WIDTH / 8 + 1, VALUE_ROW = CHANNELS / 8 + 1, SQUARE_ROW = FULL_QUADS + 1;
+const uint LOADS = (KEYS * (KEY_WIDTH > CHANNELS ? KEY_WIDTH : CHANNELS) / 8 + THREADS - 1) / THREADS;
+// The quads of a row of a fragment that each of its threads takes.
+const uint OWN_QUADS = FULL_QUADS * SIDE / SUBGROUP;
 
-// The queries, then each page's keys and values in turn.
-shared uvec4 staged[PAGE * STRIDE];
-shared uvec4 scores[QUERIES * SCORE_STRIDE];
+shared uvec4 staged_keys[KEYS * KEY_ROW], staged_values[KEYS * VALUE_ROW];
+// For each subgroup, room to take one fragment apart or to make one.
+shared uvec4 squares[QUERIES * SQUARE_ROW];
+// The last round in which a score was far above. Subgroups act on it together, because lavapipe counts their barriers
+// as the workgroup's.
+shared uint last_rise;
 
-uint cache_head_id = workgroup % cache_heads;
+uint cache_head_id = workgroup % cache_heads, task = workgroup / cache_heads / (VALUE_WIDTH / CHANNELS);
+uint first_channel = workgroup / cache_heads % (VALUE_WIDTH / CHANNELS) * CHANNELS;
+uint query = gl_SubgroupID * SIDE + thread % SIDE, first_quad = gl_SubgroupInvocationID / SIDE * OWN_QUADS;
+uint square = gl_SubgroupID * SIDE * SQUARE_ROW, own_row = query * SQUARE_ROW;
 uvec4 held[LOADS];
+// The thread's part of its query's row of the fragment that is taken apart or put together.
+vec4 own[OWN_QUADS];
 Tile tile;
 uvec2 tile_span;
 
 uint token_of(uint query) { return (tile.first + min(query, tile.count - 1)) / heads_each; }
 uint head_of(uint query) { return cache_head_id * heads_each + (tile.first + query) % heads_each; }
 
-uvec4 saturated_halves(vec4 a, vec4 b) {
-    UNROLLED(i, 4) {
-        a[i] = keep_between(a[i], -F16_MAX, F16_MAX);
-        b[i] = keep_between(b[i], -F16_MAX, F16_MAX);
-    }
-    return to_halves(a, b);
+vec4 saturated(vec4 values) {
+    UNROLLED(i, 4) values[i] = keep_between(values[i], -F16_MAX, F16_MAX);
+    return values;
 }
 
 // Rows that no query sees become zeros, because a mass of zero would not hide a NaN.
-void load_page(Ptr cache, uint stride, uint width, uint index, uint page) {
+void load_round(Ptr cache, uint stride, uint first_unit, uint units, uint first, uint page) {
     UNROLLED(i, LOADS) {
-        uint place = (i * THREADS + thread) / (width / 8), unit = (i * THREADS + thread) % (width / 8);
-        uint position = index * PAGE + place;
-        CacheRow row = cache_row(cache, cache_heads, stride, page, cache_head_id, place);
+        uint key = (i * THREADS + thread) / units, unit = first_unit + (i * THREADS + thread) % units;
+        CacheRow row = cache_row(cache, cache_heads, stride, page, cache_head_id, first % PAGE + key);
         held[i] = uvec4(0);
-        if (place < PAGE && page < cache_pages && position >= tile_span.x && position <= tile_span.y) {
+        if (key < KEYS && page < cache_pages && first + key >= tile_span.x && first + key <= tile_span.y) {
             if (CACHE == CACHE_F16) held[i] = load_quad(row.values, unit);
-            else held[i] = saturated_halves(cached4(row, 2 * unit, width), cached4(row, 2 * unit + 1, width));
+            else held[i] = uvec4(cached_bits(row, 2 * unit, stride).xy, cached_bits(row, 2 * unit + 1, stride).xy);
         }
     }
 }
 
-void stage_held(uint width) {
-    barrier();
-    UNROLLED(i, LOADS) {
-        uint index = i * THREADS + thread;
-        if (index < PAGE * width / 8) staged[index / (width / 8) * STRIDE + index % (width / 8)] = held[i];
-    }
-    barrier();
+uvec4 held_halves(uint i) {
+    if (CACHE == CACHE_F16) return held[i];
+    return to_halves(saturated(from_bits(held[i])), saturated(from_bits(held[i].zwzw)));
 }
+
+#define STAGE(target, units) \
+    UNROLLED(i, LOADS) { \
+        uint index = i * THREADS + thread; \
+        if (index < KEYS * (units)) target[index + index / (units)] = held_halves(i); \
+    } \
+    barrier()
+
+void take_apart(Sums fragment) {
+    team_barrier(SUBGROUP);
+    coopMatStore(fragment, squares, square, SQUARE_ROW, BY_ROWS);
+    team_barrier(SUBGROUP);
+    UNROLLED(i, OWN_QUADS) own[i] = uintBitsToFloat(squares[own_row + first_quad + i]);
+}
+
+Sums put_together() {
+    team_barrier(SUBGROUP);
+    UNROLLED(i, OWN_QUADS) squares[own_row + first_quad + i] = floatBitsToUint(own[i]);
+    team_barrier(SUBGROUP);
+    Sums fragment;
+    coopMatLoad(fragment, squares, square, SQUARE_ROW, BY_ROWS);
+    return fragment;
+}
+
+Left as_left(Sums fragment) {
+    Left left;
+    if (MAPPED) {
+        UNROLLED(i, 8) left[i] = float16_t(fragment[i]);
+    } else {
+        team_barrier(SUBGROUP);
+        coopMatStore(HalfSums(fragment), squares, square, SQUARE_ROW, BY_ROWS);
+        team_barrier(SUBGROUP);
+        coopMatLoad(left, squares, square, SQUARE_ROW, BY_ROWS);
+    }
+    return left;
+}
+
+#define EACH_ELEMENT(e) [[unroll]] for (int e = 0; e < reference.length(); e++)
+#define EACH_SHARER(mask) [[unroll]] for (uint mask = SIDE; mask < SUBGROUP; mask *= 2)
 
 void main() {
     // The last tiles see the most pages, so they start first.
     uint last_slot = rows * heads_each / QUERIES + sequences;
-    tile = find_tile(starts, sequences, rows, heads_each, QUERIES, last_slot - workgroup / cache_heads);
+    tile = find_tile(starts, sequences, rows, heads_each, QUERIES, last_slot - task);
     if (tile.count == 0) return;
-    tile_span = uvec2(span_of(token_of(0)).x, span_of(token_of(QUERIES)).y);
-    uint first_query = gl_SubgroupID * SIDE, query = first_query + thread % SIDE, part = gl_SubgroupInvocationID / SIDE;
-    uint own_scores = query * SCORE_STRIDE, subgroup_scores = first_query * SCORE_STRIDE;
-    uvec2 span = span_of(token_of(query));
-    uint page = page_of(tile.run, tile_span.x / PAGE);
+    uvec2 first_span = span_of(token_of(0)), last_span = span_of(token_of(QUERIES)), span = span_of(token_of(query));
+    tile_span = uvec2(first_span.x, last_span.y);
+    if (thread == 0) last_rise = NONE;
+    uint own_head = token_of(query) * heads + head_of(query);
+    uint start = tile_span.x / KEYS * KEYS, page = page_of(tile.run, start / PAGE);
 
-    UNROLLED(i, LOADS) {
-        uint index = i * THREADS + thread, of = index / (KEY_WIDTH / 8), unit = index % (KEY_WIDTH / 8);
-        Ptr source = row_of(queries, token_of(of) * heads + head_of(of), KEY_WIDTH);
-        vec4 low = uintBitsToFloat(load_quad(source, 2 * unit));
-        vec4 high = uintBitsToFloat(load_quad(source, 2 * unit + 1));
-        held[i] = saturated_halves(score_scale * low, score_scale * high);
-    }
-    stage_held(KEY_WIDTH);
-    load_page(keys, KEY_WIDTH, KEY_WIDTH, tile_span.x / PAGE, page);
+    const uint QUERY_BATCH = KEY_WIDTH / SIDE % 4 == 0 ? 4 : 1;
     Left own_queries[KEY_WIDTH / SIDE];
-    UNROLLED(i, KEY_WIDTH / SIDE) {
-        coopMatLoad(own_queries[i], staged, first_query * STRIDE + i * HALF_QUADS, STRIDE, BY_ROWS);
+    UNROLLED(batch, KEY_WIDTH / SIDE / QUERY_BATCH) {
+        vec4 loaded[QUERY_BATCH * OWN_QUADS];
+        UNROLLED(j, QUERY_BATCH) UNROLLED(i, OWN_QUADS) {
+            uint quad = (batch * QUERY_BATCH + j) * FULL_QUADS + first_quad + i;
+            loaded[j * OWN_QUADS + i] = uintBitsToFloat(load_quad(row_of(queries, own_head, KEY_WIDTH), quad));
+        }
+        UNROLLED(j, QUERY_BATCH) {
+            UNROLLED(i, OWN_QUADS) own[i] = saturated(score_scale * LOG2_E * loaded[j * OWN_QUADS + i]);
+            own_queries[batch * QUERY_BATCH + j] = as_left(put_together());
+        }
     }
-    Sums sums[VALUE_WIDTH / SIDE];
-    UNROLLED(i, VALUE_WIDTH / SIDE) sums[i] = Sums(0);
-    float best = LOWEST, total = 0;
+    load_round(keys, KEY_WIDTH, 0, KEY_WIDTH / 8, start, page);
+    Sums sums[CHANNELS / SIDE], reference = Sums(LOWEST), totals = Sums(0);
+    UNROLLED(i, CHANNELS / SIDE) sums[i] = Sums(0);
+    float own_reference = LOWEST;
 
-    for (uint index = tile_span.x / PAGE; index <= tile_span.y / PAGE; index++) {
-        stage_held(KEY_WIDTH);
-        load_page(values, VALUE_STRIDE, VALUE_WIDTH, index, page);
-        page = page_of(tile.run, index + 1);
-        UNROLLED(j, PAGE / SIDE) {
-            Sums products = Sums(0);
-            UNROLLED(i, KEY_WIDTH / SIDE) {
-                Right some_keys;
-                coopMatLoad(some_keys, staged, j * SIDE * STRIDE + i * HALF_QUADS, STRIDE, BY_COLUMNS);
-                products = coopMatMulAdd(own_queries[i], some_keys, products);
+    for (uint first = start; first <= tile_span.y; first += KEYS) {
+        STAGE(staged_keys, KEY_WIDTH / 8);
+        load_round(values, VALUE_STRIDE, first_channel / 8, CHANNELS / 8, first, page);
+        page = page_of(tile.run, (first + KEYS) / PAGE);
+        Sums scores[KEYS / SIDE];
+        UNROLLED(j, KEYS / SIDE) scores[j] = Sums(0);
+        UNROLLED(i, KEY_WIDTH / SIDE) UNROLLED(j, KEYS / SIDE) {
+            Right some_keys;
+            coopMatLoad(some_keys, staged_keys, j * SIDE * KEY_ROW + i * HALF_QUADS, KEY_ROW, BY_COLUMNS);
+            scores[j] = coopMatMulAdd(own_queries[i], some_keys, scores[j]);
+        }
+        if (soft_cap != 0) UNROLLED(j, KEYS / SIDE) EACH_ELEMENT(e) scores[j][e] = LOG2_E * capped(scores[j][e] / LOG2_E);
+        if (first < last_span.x || first + KEYS - 1 > first_span.y) UNROLLED(j, KEYS / SIDE) {
+            UNROLLED(i, OWN_QUADS) {
+                uvec4 offsets = first + j * SIDE + 4 * (first_quad + i) + uvec4(0, 1, 2, 3) - span.x;
+                own[i] = vec4(greaterThan(offsets, uvec4(span.y - span.x)));
             }
-            coopMatStore(products, scores, subgroup_scores + j * FULL_QUADS, SCORE_STRIDE, BY_ROWS);
-        }
-        team_barrier(SUBGROUP);
-
-        vec4 own[OWN_QUADS];
-        UNROLLED(i, OWN_QUADS) own[i] = uintBitsToFloat(scores[own_scores + part * OWN_QUADS + i]);
-        if (soft_cap != 0) UNROLLED(i, OWN_QUADS) UNROLLED(j, 4) own[i][j] = capped(own[i][j]);
-        if (index * PAGE < span.x || index * PAGE + PAGE - 1 > span.y) UNROLLED(i, OWN_QUADS) UNROLLED(j, 4) {
-            uint position = index * PAGE + 4 * (part * OWN_QUADS + i) + j;
-            if (position < span.x || position > span.y) own[i][j] = -INFINITY;
-        }
-        float before = best;
-        UNROLLED(i, OWN_QUADS) best = max(best, max(max(own[i].x, own[i].y), max(own[i].z, own[i].w)));
-        [[unroll]] for (uint mask = SIDE; mask < SUBGROUP; mask *= 2) best = max(best, subgroupShuffleXor(best, mask));
-        float decay = exp(before - best);
-        total *= decay;
-        team_barrier(SUBGROUP);
-        UNROLLED(i, OWN_QUADS / 2) {
-            vec4 low = exp(own[2 * i] - best), high = exp(own[2 * i + 1] - best);
-            total += sum4(low + high);
-            scores[own_scores + part * OWN_QUADS / 2 + i] = to_halves(low, high);
-        }
-        for (uint i = part; i < FULL_QUADS; i += PARTS) {
-            scores[own_scores + DECAY_START + i] = uvec4(floatBitsToUint(decay));
+            Sums hidden = put_together();
+            EACH_ELEMENT(e) scores[j][e] = hidden[e] != 0 ? -INFINITY : scores[j][e];
         }
 
-        stage_held(VALUE_WIDTH);
-        load_page(keys, KEY_WIDTH, KEY_WIDTH, index + 1, page);
-        if (subgroupAny(decay != 1)) {
-            Sums decays;
-            coopMatLoad(decays, scores, subgroup_scores + DECAY_START, SCORE_STRIDE, BY_ROWS);
-            UNROLLED(i, VALUE_WIDTH / SIDE) sums[i] = sums[i] * decays;
+        Sums bests = scores[0];
+        bool is_far_above = false;
+        EACH_ELEMENT(e) {
+            UNROLLED(j, KEYS / SIDE) bests[e] = max(bests[e], scores[j][e]);
+            if (bests[e] > reference[e] + SLACK) is_far_above = true;
         }
-        UNROLLED(j, PAGE / SIDE) {
-            Left masses;
-            coopMatLoad(masses, scores, subgroup_scores + j * HALF_QUADS, SCORE_STRIDE, BY_ROWS);
-            UNROLLED(i, VALUE_WIDTH / SIDE) {
+        if (is_far_above) atomicExchange(last_rise, first);
+
+        STAGE(staged_values, CHANNELS / 8);
+        load_round(keys, KEY_WIDTH, 0, KEY_WIDTH / 8, first + KEYS, page);
+        if (last_rise == first) {
+            take_apart(bests);
+            UNROLLED(i, OWN_QUADS) UNROLLED(e, 4) own_reference = max(own_reference, own[i][e]);
+            EACH_SHARER(mask) own_reference = max(own_reference, subgroupShuffleXor(own_reference, mask));
+            UNROLLED(i, OWN_QUADS) own[i] = vec4(own_reference);
+            Sums decays = reference;
+            reference = put_together();
+            EACH_ELEMENT(e) decays[e] = exp2(decays[e] - reference[e]);
+            totals = totals * decays;
+            UNROLLED(i, CHANNELS / SIDE) sums[i] = sums[i] * decays;
+        }
+        UNROLLED(j, KEYS / SIDE) {
+            EACH_ELEMENT(e) scores[j][e] = exp2(scores[j][e] - reference[e]);
+            totals = totals + scores[j];
+            Left masses = as_left(scores[j]);
+            UNROLLED(i, CHANNELS / SIDE) {
                 Right some_values;
-                coopMatLoad(some_values, staged, j * SIDE * STRIDE + i * HALF_QUADS, STRIDE, BY_ROWS);
+                coopMatLoad(some_values, staged_values, j * SIDE * VALUE_ROW + i * HALF_QUADS, VALUE_ROW, BY_ROWS);
                 sums[i] = coopMatMulAdd(masses, some_values, sums[i]);
             }
         }
     }
 
-    [[unroll]] for (uint mask = SIDE; mask < SUBGROUP; mask *= 2) total += subgroupShuffleXor(total, mask);
-    float factor = normalizer(head_of(query), best, total);
-    Ptr target = row_of(result, token_of(query) * heads + head_of(query), VALUE_WIDTH);
-    UNROLLED(i, VALUE_WIDTH / SIDE) {
-        team_barrier(SUBGROUP);
-        coopMatStore(sums[i], scores, subgroup_scores, SCORE_STRIDE, BY_ROWS);
-        team_barrier(SUBGROUP);
-        for (uint quad = part; quad < FULL_QUADS && query < tile.count; quad += PARTS) {
-            store4(target, i * FULL_QUADS + quad, VALUE_WIDTH, factor * uintBitsToFloat(scores[own_scores + quad]));
+    take_apart(totals);
+    float total = 0;
+    UNROLLED(i, OWN_QUADS) total += sum4(own[i]);
+    EACH_SHARER(mask) total += subgroupShuffleXor(total, mask);
+    float factor = normalizer(head_of(query), own_reference / LOG2_E, total);
+    UNROLLED(j, CHANNELS / SIDE) {
+        take_apart(sums[j]);
+        UNROLLED(i, OWN_QUADS) if (query < tile.count) {
+            uint quad = first_channel / 4 + j * FULL_QUADS + first_quad + i;
+            store4(row_of(result, own_head, VALUE_WIDTH), quad, VALUE_WIDTH, factor * own[i]);
         }
     }
 }

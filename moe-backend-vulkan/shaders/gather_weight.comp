@@ -14,7 +14,7 @@ void main() {
     vec4 values = vec4(0);
     if (id < rows) {
         hold(0, strip_of(table, 0, id / TILE_ROWS, rows, cols), tile, id % TILE_ROWS);
-        values = unscaled(0, step) * block_scale(0, id % TILE_ROWS, step / (STEPS / 2));
+        values = weights_at(0, id % TILE_ROWS, step, step / 4);
     }
     if (ROTATED) values = rotated(values);
     if (row < count) store4(row_of(result, row, cols), tile * STEPS + step, cols, values);

@@ -11,7 +11,8 @@ vec4 products_at(uint first) {
 }
 
 void main() {
-    if (!find_work()) return;
+    if (!find_work(workgroup)) return;
+    Ptr strip = strip_at(thread >= OUTPUTS, (first_output + thread % OUTPUTS) / TILE_ROWS);
     uint lane = thread % TILE_ROWS;
     for (uint row = 0; row < tile.count; row++) products[row * THREADS + thread] = 0;
     for (uint step = 0; step < steps; step++) {
@@ -21,7 +22,7 @@ void main() {
             staged[i] = uintBitsToFloat(load_quad(x, (source_of(i / STEPS) * steps + step) * STEPS + i % STEPS));
         }
         vec4 weights[STEPS];
-        UNROLLED(i, STEPS) weights[i] = unscaled(0, i) * block_scale(0, lane, i / (STEPS / 2));
+        UNROLLED(i, STEPS) weights[i] = weights_at(0, lane, i, i / 4);
         barrier();
         for (uint row = 0; row < tile.count; row++) {
             vec4 sums = vec4(0);
@@ -32,6 +33,7 @@ void main() {
     barrier();
     STRIDED(i, tile.count * OUTPUTS / 4) {
         uint row = i / (OUTPUTS / 4), quad = i % (OUTPUTS / 4), first = row * THREADS + 4 * quad;
-        finish(row, quad, products_at(first), products_at(first + THREADS - OUTPUTS));
+        vec4 results = finished(first_output / 4 + quad, products_at(first), products_at(first + THREADS - OUTPUTS));
+        store4(row_of(result, tile.first + row, outputs), first_output / 4 + quad, outputs, results);
     }
 }

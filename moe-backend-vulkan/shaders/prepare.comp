@@ -5,8 +5,12 @@
 #include "rotate.glsl"
 
 layout(constant_id = 4) const bool ROTATED = false;
-// Whether rows become f16, each scaled by a power of two so that it cannot overflow.
-layout(constant_id = 5) const bool HALVED = false;
+// Unless it is zero, rows become f16, each scaled by a power of two so that it cannot overflow. With two terms, each
+// tile is followed by what its rounding lost.
+layout(constant_id = 5) const uint TERMS = 0;
+// Both change the order within a tile to that in which gemm_matrix.comp has the weights.
+layout(constant_id = 6) const bool INTEGER = false;
+layout(constant_id = 7) const bool MAPPED = false;
 
 Ptr x = next_ptr(), result = next_ptr(), row_scales = next_ptr();
 uint cols = next_uint();
@@ -15,7 +19,7 @@ void main() {
     Ptr row = row_of(x, workgroup, cols);
     uint quads = ceil_div(cols, 64) * 16;
     float gain = 1;
-    if (HALVED) {
+    if (TERMS > 0) {
         float peak = 0;
         STRIDED(quad, quads) peak = max(peak, peak4(load4(row, quad, cols)));
         // The peak goes to just under 2^12, which leaves room for the rotation's factor of at most 8.
@@ -28,10 +32,15 @@ void main() {
         vec4 values = gain * load4(row, quad, cols);
         if (ROTATED) values = rotated(values);
         if (quad >= quads) continue;
-        // gemm_matrix.comp unpacks integer codes with the middle two of each four swapped.
-        if (ROTATED && HALVED) values = values.xzyw;
-        Ptr index = Ptr(workgroup) * quads + quad;
-        if (HALVED) PairOut(result + 8 * index).value = uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
-        else QuadOut(result + 16 * index).value = floatBitsToUint(values);
+        if (TERMS == 0) QuadOut(result + 16 * (Ptr(workgroup) * quads + quad)).value = floatBitsToUint(values);
+        if (INTEGER) values = values.xzyw;
+        UNROLLED(term, TERMS) {
+            Ptr tile = result + 128 * ((Ptr(workgroup) * (quads / 16) + quad / 16) * TERMS + term);
+            uvec2 halves = uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+            if (MAPPED) UNROLLED(i, 2) store_uint(tile, quad % 4 * 8 + quad % 16 / 4 + 4 * i, halves[i]);
+            else PairOut(tile + quad % 16 * 8).value = halves;
+            vec4 lost = values - vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y));
+            values = mix(vec4(0), lost, lessThan(abs(values), vec4(INFINITY)));
+        }
     }
 }

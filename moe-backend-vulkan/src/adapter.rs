@@ -4,7 +4,7 @@
 
 use std::{
     cmp::Reverse,
-    fmt, ptr,
+    fmt,
     sync::{Arc, OnceLock},
 };
 
@@ -14,7 +14,7 @@ use vulkano::{
     Validated, Version, VulkanError, VulkanLibrary, VulkanObject,
     device::{
         Device, DeviceCreateInfo, DeviceExtensions, DeviceFeatures, Queue, QueueCreateInfo, QueueFlags,
-        physical::{PhysicalDevice, PhysicalDeviceType, SubgroupFeatures},
+        physical::{DriverId, PhysicalDevice, PhysicalDeviceType, SubgroupFeatures},
     },
     instance::{
         Instance, InstanceCreateFlags, InstanceCreateInfo, InstanceExtensions,
@@ -27,7 +27,11 @@ use vulkano::{
     shader::ShaderStages,
 };
 
-use crate::{Options, error::During};
+use crate::{
+    Options,
+    error::During,
+    matrices::{self, Matrices},
+};
 
 const NEEDED: DeviceFeatures = DeviceFeatures {
     buffer_device_address: true,
@@ -38,14 +42,6 @@ const NEEDED: DeviceFeatures = DeviceFeatures {
     storage_buffer16_bit_access: true,
     storage_buffer8_bit_access: true,
     subgroup_size_control: true,
-    ..DeviceFeatures::empty()
-};
-
-const FOR_MATRICES: DeviceFeatures = DeviceFeatures {
-    cooperative_matrix: true,
-    shader_float16: true,
-    vulkan_memory_model: true,
-    vulkan_memory_model_device_scope: true,
     ..DeviceFeatures::empty()
 };
 
@@ -84,6 +80,10 @@ pub struct Adapter {
     pub driver: String,
     /// Bytes in its largest heap of device memory.
     pub memory: u64,
+    /// How many of those a program can take now, if the driver says.
+    pub free_memory: Option<u64>,
+    /// Whether the backend has passed its tests on a GPU with this vendor's driver. It never holds for software.
+    pub is_verified: bool,
     /// Whether products and attention over many tokens can use cooperative matrices.
     pub cooperative_matrices: bool,
     /// Why the backend cannot run on it, if it cannot.
@@ -100,8 +100,7 @@ pub(crate) struct Limits {
     pub workgroups: usize,
     pub shared_bytes: usize,
     pub push_words: usize,
-    /// The side of its square f16 cooperative matrices.
-    pub matrix_side: Option<usize>,
+    pub matrices: Option<Matrices>,
 }
 
 /// An open device.
@@ -131,14 +130,14 @@ pub(crate) fn open(options: Options) -> Result<(Context, Limits)> {
     let index = choose(&physical.iter().map(|physical| describe(physical)).collect::<Vec<_>>(), options.index)?;
     let physical = physical.swap_remove(index);
     let limits = limits(&physical).map_err(Error::Device)?;
-    let has_matrices = limits.matrix_side.is_some();
+    let has_matrices = limits.matrices.is_some();
     let info = DeviceCreateInfo {
         queue_create_infos: Vec::from_iter(
             queue_family(&physical)
                 .map(|queue_family_index| QueueCreateInfo { queue_family_index, ..Default::default() }),
         ),
         enabled_extensions: DeviceExtensions { khr_cooperative_matrix: has_matrices, ..Default::default() },
-        enabled_features: if has_matrices { NEEDED | FOR_MATRICES } else { NEEDED },
+        enabled_features: if has_matrices { NEEDED | matrices::FEATURES } else { NEEDED },
         ..Default::default()
     };
     let (device, mut queues) = Device::new(physical, info).during("opening the device")?;
@@ -204,8 +203,9 @@ fn listen(instance: &Arc<Instance>) -> Result<(DebugUtilsMessenger, Arc<OnceLock
 
 fn describe(physical: &PhysicalDevice) -> Adapter {
     let (properties, limits) = (physical.properties(), limits(physical));
-    let heaps = physical.memory_properties().memory_heaps.iter();
-    let local = heaps.filter(|heap| heap.flags.contains(MemoryHeapFlags::DEVICE_LOCAL));
+    let heaps = physical.memory_properties().memory_heaps.iter().enumerate();
+    let local = heaps.filter(|(_, heap)| heap.flags.contains(MemoryHeapFlags::DEVICE_LOCAL));
+    let largest = local.max_by_key(|(_, heap)| heap.size);
     let driver: Vec<_> = properties.driver_name.iter().chain(&properties.driver_info).map(String::as_str).collect();
     Adapter {
         name: properties.device_name.clone(),
@@ -216,10 +216,26 @@ fn describe(physical: &PhysicalDevice) -> Adapter {
             _ => Kind::Other,
         },
         driver: driver.join(" "),
-        memory: local.map(|heap| heap.size).max().unwrap_or(0),
-        cooperative_matrices: limits.as_ref().is_ok_and(|limits| limits.matrix_side.is_some()),
+        memory: largest.map_or(0, |(_, heap)| heap.size),
+        free_memory: largest.and_then(|(index, _)| free_memory(physical, index)),
+        is_verified: properties.driver_id == Some(DriverId::NvidiaProprietary),
+        cooperative_matrices: limits.as_ref().is_ok_and(|limits| limits.matrices.is_some()),
         problem: limits.err(),
     }
+}
+
+/// Vulkano does not wrap this query.
+fn free_memory(physical: &PhysicalDevice, heap: usize) -> Option<u64> {
+    if !physical.supported_extensions().ext_memory_budget || physical.api_version() < Version::V1_1 {
+        return None;
+    }
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+    // SAFETY: the device has the version and the extension.
+    unsafe {
+        (physical.instance().fns().v1_1.get_physical_device_memory_properties2)(physical.handle(), &mut properties)
+    };
+    Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]))
 }
 
 fn queue_family(physical: &PhysicalDevice) -> Option<u32> {
@@ -262,33 +278,8 @@ fn limits(physical: &PhysicalDevice) -> Result<Limits, String> {
         workgroups: device.max_compute_work_group_count[0] as usize,
         shared_bytes: device.max_compute_shared_memory_size as usize,
         push_words: device.max_push_constants_size.min(256) as usize / 4,
-        matrix_side: matrix_side(physical, subgroup),
+        matrices: Matrices::of(physical, subgroup),
     })
-}
-
-/// Vulkano does not wrap this query.
-fn matrix_side(physical: &PhysicalDevice, subgroup: u32) -> Option<usize> {
-    if !physical.supported_extensions().khr_cooperative_matrix || !physical.supported_features().contains(&FOR_MATRICES)
-    {
-        return None;
-    }
-    let query = physical.instance().fns().khr_cooperative_matrix.get_physical_device_cooperative_matrix_properties_khr;
-    let mut count = 0;
-    // SAFETY: the device has the extension, and a null list asks only for the count.
-    unsafe { query(physical.handle(), &mut count, ptr::null_mut()) }.result().ok()?;
-    let mut shapes = vec![vk::CooperativeMatrixPropertiesKHR::default(); count as usize];
-    // SAFETY: as above, and the list holds `count` entries.
-    unsafe { query(physical.handle(), &mut count, shapes.as_mut_ptr()) }.result().ok()?;
-    let has_side = |side: u32| {
-        shapes.iter().any(|shape| {
-            [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
-                && [shape.a_type, shape.b_type] == [vk::ComponentTypeKHR::FLOAT16; 2]
-                && [shape.c_type, shape.result_type] == [vk::ComponentTypeKHR::FLOAT32; 2]
-                && shape.scope == vk::ScopeKHR::SUBGROUP
-        })
-    };
-    // Attention gives each row of a fragment one to four threads.
-    [16, 8].into_iter().find(|&side| (side..=4 * side).contains(&subgroup) && has_side(side)).map(|side| side as usize)
 }
 
 #[cfg(test)]
@@ -297,7 +288,16 @@ mod tests {
 
     fn adapter(kind: Kind, memory: u64, problem: Option<&str>) -> Adapter {
         let (name, problem) = (kind.to_string(), problem.map(String::from));
-        Adapter { name, kind, driver: String::new(), memory, cooperative_matrices: false, problem }
+        Adapter {
+            name,
+            kind,
+            driver: String::new(),
+            memory,
+            free_memory: None,
+            is_verified: false,
+            cooperative_matrices: false,
+            problem,
+        }
     }
 
     #[test]

@@ -14,6 +14,7 @@ mod adapter;
 mod commands;
 mod error;
 mod fuse;
+mod matrices;
 mod memory;
 mod ops;
 mod pipeline;
@@ -70,7 +71,9 @@ impl Vulkan {
         let allocator = Allocator::new(&context.device);
         let queue = Mutex::new(Queue::new(context.queue.clone(), &allocator)?);
         let pipelines = Pipelines::new(&context.device, limits)?;
-        Ok(Arc::new(Self(Arc::new(Gpu { queue, scratch: Scratch::default(), pipelines, allocator, limits, context }))))
+        let mut gpu = Gpu { queue, scratch: Scratch::default(), pipelines, allocator, limits, context };
+        gpu.limits.matrices = limits.matrices.map(|matrices| matrices.probed(&gpu)).transpose()?;
+        Ok(Arc::new(Self(Arc::new(gpu))))
     }
 }
 

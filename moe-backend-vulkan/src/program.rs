@@ -85,9 +85,9 @@ impl<'a> Program<'a> {
         Ok(counters.insert(memory).clone())
     }
 
-    /// Lets the next dispatch run alongside the last.
-    pub fn overlap(&mut self) {
-        self.overlaps = true;
+    /// Lets the next dispatch run alongside the last, if they are independent.
+    pub fn overlap_if(&mut self, is_independent: bool) {
+        self.overlaps = is_independent;
     }
 
     /// Runs a kernel with a thread for each of `count` items.

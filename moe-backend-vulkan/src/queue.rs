@@ -2,13 +2,18 @@
 
 #![allow(unsafe_code)]
 
-use std::{mem, sync::Arc};
+use std::{
+    hint, mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ash::vk;
 use moe_core::{Error, Result};
 use vulkano::{
     VulkanObject,
-    device::{self, DeviceOwned},
+    device::{self, DeviceOwned, physical::PhysicalDeviceType},
+    sync::fence::Fence,
 };
 
 use crate::{
@@ -24,10 +29,13 @@ const STAGING_BYTES: usize = 16 << 20;
 const BATCH: usize = 128;
 /// Submissions after which the host waits, so that the memory that they keep alive is freed.
 const MAX_PENDING: usize = 16;
+/// How long the host watches a GPU before it sleeps. Being woken takes long beside a step of decode.
+const WATCH: Duration = Duration::from_millis(20);
 
 pub(crate) struct Queue {
     queue: Arc<device::Queue>,
     open: Commands,
+    done: Fence,
     pending: Vec<Commands>,
     replaying: Vec<Arc<Commands>>,
     spare: Vec<Commands>,
@@ -43,6 +51,7 @@ impl Queue {
     pub fn new(queue: Arc<device::Queue>, allocator: &Allocator) -> Result<Self> {
         Ok(Self {
             open: Commands::new(&queue)?,
+            done: Fence::new(queue.device().clone(), Default::default()).during("making a fence")?,
             queue,
             pending: vec![],
             replaying: vec![],
@@ -104,14 +113,14 @@ impl Queue {
         if self.replaying.len() >= MAX_PENDING || self.replaying.iter().any(|other| Arc::ptr_eq(other, recording)) {
             self.finish()?;
         }
-        self.guarded(|queue| queue.submit(Some(recording)))
+        self.guarded(|queue| queue.submit(Some(recording), vk::Fence::null()))
     }
 
     /// Waits for all work, and lets go of its memory.
     pub fn finish(&mut self) -> Result<()> {
         self.guarded(|queue| {
-            queue.submit(None)?;
-            queue.wait()?;
+            queue.submit(None, queue.done.handle())?;
+            queue.wait_until_done()?;
             (queue.replaying, queue.uploaded) = (vec![], 0);
             queue.pending.iter_mut().try_for_each(Commands::restart)?;
             queue.spare.append(&mut queue.pending);
@@ -122,7 +131,7 @@ impl Queue {
     fn record(&mut self, add: impl FnOnce(&mut Commands)) -> Result<()> {
         self.guarded(|queue| {
             add(&mut queue.open);
-            if queue.open.len() >= BATCH { queue.submit(None) } else { Ok(()) }
+            if queue.open.len() >= BATCH { queue.submit(None, vk::Fence::null()) } else { Ok(()) }
         })?;
         if self.pending.len() >= MAX_PENDING { self.finish() } else { Ok(()) }
     }
@@ -134,8 +143,8 @@ impl Queue {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Submits the open commands, then the recording.
-    fn submit(&mut self, recording: Option<&Arc<Commands>>) -> Result<()> {
+    /// Submits the open commands, then the recording. The fence, if any, is signalled after all work so far.
+    fn submit(&mut self, recording: Option<&Arc<Commands>>, fence: vk::Fence) -> Result<()> {
         let mut handles = Vec::new();
         if self.open.len() > 0 {
             let next = self.spare.pop().map_or_else(|| Commands::new(&self.queue), Ok)?;
@@ -145,23 +154,29 @@ impl Queue {
         }
         handles.extend(recording.map(|recording| recording.handle()));
         self.replaying.extend(recording.cloned());
-        if handles.is_empty() {
-            return Ok(());
-        }
         let (submit, info) =
             (self.queue.device().fns().v1_0.queue_submit, vk::SubmitInfo::default().command_buffers(&handles));
-        // SAFETY: only `self` uses the queue. The buffers have ended, are not pending, and are held until a wait.
-        unsafe { submit(self.queue.handle(), 1, &info, vk::Fence::null()) }.during("submitting work")
+        // SAFETY: only `self` uses the queue. The buffers have ended, are not pending, and are held until a wait,
+        // which leaves the fence unsignalled.
+        unsafe { submit(self.queue.handle(), 1, &info, fence) }.during("submitting work")
     }
 
-    fn wait(&self) -> Result<()> {
-        self.queue.with(|mut queue| queue.wait_idle()).during("running kernels")
+    fn wait_until_done(&self) -> Result<()> {
+        // Software needs the core.
+        let is_software = self.queue.device().physical_device().properties().device_type == PhysicalDeviceType::Cpu;
+        let (start, action) = (Instant::now(), "running kernels");
+        while !is_software && start.elapsed() < WATCH && !self.done.is_signaled().during(action)? {
+            hint::spin_loop();
+        }
+        self.done.wait(None).during(action)?;
+        // SAFETY: the fence has been signalled, so no submission uses it.
+        unsafe { self.done.reset() }.during(action)
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
         // A lost device has no work to wait for.
-        _ = self.wait();
+        _ = self.queue.with(|mut queue| queue.wait_idle());
     }
 }

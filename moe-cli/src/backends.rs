@@ -134,7 +134,7 @@ fn cuda_devices() -> Vec<Found> {
 
 fn vulkan_devices() -> Vec<Found> {
     let backend = BackendName::Vulkan;
-    let found = |(index, Adapter { name, kind, driver, memory, cooperative_matrices, problem })| {
+    let found = |(index, Adapter { name, kind, driver, memory, cooperative_matrices, problem, .. })| {
         let matrices = if cooperative_matrices { ", cooperative matrices" } else { "" };
         let description = Some(format!("{name} ({kind}, {driver}{matrices})"));
         Found { backend, index: Some(index), description, memory: Some(memory), problem }

@@ -1,4 +1,4 @@
-// The arguments and rules that both attention kernels share.
+// The arguments and rules that the attention kernels share.
 
 #include "function.glsl"
 #include "cache.glsl"

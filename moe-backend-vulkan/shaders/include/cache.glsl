@@ -22,23 +22,35 @@ CacheRow cache_row(Ptr cache, uint heads, uint width, uint page, uint head, uint
     return CacheRow(start + place * row_bytes, start + PAGE * row_bytes + 4 * place);
 }
 
-// Channels `4 * quad..`, of which the first must exist, with zeros from `width` on.
-vec4 cached4(CacheRow row, uint quad, uint width) {
-    if (CACHE == CACHE_F32) return load4(row.values, quad, width);
-    vec4 values = vec4(0);
+// Channels `4 * quad..`, of which the first must exist, as `from_bits` takes them. Where rows are aligned it only loads,
+// so that many can be in flight.
+uvec4 cached_bits(CacheRow row, uint quad, uint width) {
+    if (CACHE == CACHE_F32) return floatBitsToUint(load4(row.values, quad, width));
+    uvec4 bits = uvec4(0);
     if (!ALIGNED) {
         for (uint i = 0; i < 4 && 4 * quad + i < width; i++) {
             Ptr at = row.values + (4 * quad + i) * VALUE_BYTES;
-            values[i] = CACHE == CACHE_F16 ? unpackHalf2x16(uint(HalfAt(at).value)).x : float(int(ByteAt(at).value));
+            if (CACHE == CACHE_F16) bits[i / 2] |= uint(HalfAt(at).value) << i % 2 * 16;
+            else bits.x |= (uint(int(ByteAt(at).value)) & 255) << 8 * i;
         }
     } else if (CACHE == CACHE_F16) {
-        uvec2 halves = PairIn(row.values + 8 * quad).value;
-        values = vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y));
+        bits.xy = PairIn(row.values + 8 * quad).value;
     } else {
-        values = vec4(ivec4(load_uint(row.values, quad)) << ivec4(24, 16, 8, 0) >> 24);
+        bits.x = load_uint(row.values, quad);
     }
-    return CACHE == CACHE_Q8 ? values * load(row.scale, 0) : values;
+    if (CACHE == CACHE_Q8) bits.y = load_uint(row.scale, 0);
+    return bits;
 }
+
+// Zero bits give zeros.
+vec4 from_bits(uvec4 bits) {
+    if (CACHE == CACHE_F32) return uintBitsToFloat(bits);
+    if (CACHE == CACHE_F16) return vec4(unpackHalf2x16(bits.x), unpackHalf2x16(bits.y));
+    return vec4(ivec4(bits.x) << ivec4(24, 16, 8, 0) >> 24) * uintBitsToFloat(bits.y);
+}
+
+// With zeros from `width` on.
+vec4 cached4(CacheRow row, uint quad, uint width) { return from_bits(cached_bits(row, quad, width)); }
 
 // The bits that the cache keeps of a value. Only Q8 has a scale.
 uint encoded(float value, float scale) {

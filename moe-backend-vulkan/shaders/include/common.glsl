@@ -19,15 +19,24 @@ layout(constant_id = 2) const uint PUSH_WORDS = 32;
 layout(constant_id = 3) const bool ALIGNED = true;
 
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
-#define STRIDED(i, count) for (uint i = thread; i < (count); i += THREADS)
+// For loops that go round once or twice. With few tokens a kernel's time goes on fetching its code.
+#define ROLLED [[dont_unroll]]
+#define STRIDED(i, count) ROLLED for (uint i = thread; i < (count); i += THREADS)
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)
 const uint NONE = 0xffffffffu;
+const uint SUBGROUPS = THREADS / SUBGROUP;
 
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 bool is_nan(float x) { return (floatBitsToUint(x) & 0x7fffffffu) > 0x7f800000u; }
 float sum4(vec4 v) { return (v.x + v.y) + (v.z + v.w); }
 float peak4(vec4 v) { return max(max(abs(v.x), abs(v.y)), max(abs(v.z), abs(v.w))); }
+
+// Orders the use of shared memory within an aligned run of `team` threads.
+void team_barrier(uint team) {
+    if (team > SUBGROUP) barrier();
+    else controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+}
 
 // A device address. Zero stands for an absent tensor.
 #define Ptr uint64_t
@@ -71,8 +80,8 @@ void store4(Ptr row, uint quad, uint cols, vec4 values) {
 layout(push_constant) uniform Push { uint words[PUSH_WORDS]; } push;
 
 uint workgroup = push.words[2] + gl_WorkGroupID.x;
-// Numbered by subgroup, so that neighbouring threads can shuffle.
-uint thread = gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;
+// Numbered by subgroup, so that neighbouring threads can shuffle. The remainders tell the compiler the ranges.
+uint thread = gl_SubgroupID % SUBGROUPS * SUBGROUP + gl_SubgroupInvocationID % SUBGROUP;
 
 // A kernel declares its arguments as globals, in the order in which the host lists them. The cursor folds away.
 uint cursor = 3;

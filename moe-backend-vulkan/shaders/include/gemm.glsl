@@ -1,13 +1,13 @@
 // What the two kernels for products with many tokens share: finding a workgroup's tile, and writing its results.
 //
-// A workgroup multiplies up to ROWS rows of activations, made by prepare.comp, with one row of weights per thread.
+// A workgroup multiplies up to ROWS rows of activations, made by prepare.comp, with THREADS rows of weights.
 
 #include "function.glsl"
 #include "ragged.glsl"
 #include "weight.glsl"
 
 layout(constant_id = 6) const uint ROWS = 16;
-// Whether half the threads hold gate rows and half hold up rows, to be joined.
+// Whether half the rows of weights are the gate's and half the up map's, to be joined.
 layout(constant_id = 7) const bool GATED = false;
 
 const uint OUTPUTS = GATED ? THREADS / 2 : THREADS;
@@ -27,25 +27,26 @@ Ptr result = next_ptr();
 
 Tile tile;
 uint first_output, steps;
-Ptr strip;
-bool holds_up = GATED && thread >= OUTPUTS;
 
 // False if the workgroup has nothing to do. Neighbouring workgroups share weights or rows, for the cache's sake.
-bool find_work() {
+bool find_work(uint task) {
     if (offsets == 0) {
-        uint slots = ceil_div(rows, ROWS), first = workgroup % slots * ROWS;
+        uint slots = ceil_div(rows, ROWS), first = task % slots * ROWS;
         tile = Tile(0, first, min(ROWS, rows - first));
-        first_output = workgroup / slots * OUTPUTS;
+        first_output = task / slots * OUTPUTS;
     } else {
         uint across = ceil_div(outputs, OUTPUTS);
-        tile = find_tile(offsets, matrices, rows, 1, ROWS, workgroup / across);
-        first_output = workgroup % across * OUTPUTS;
+        tile = find_tile(offsets, matrices, rows, 1, ROWS, task / across);
+        first_output = task % across * OUTPUTS;
     }
     // Rows without a matrix come out as zeros.
     steps = tile.run < matrices ? ceil_div(cols, TILE_COLS) : 0;
-    uint own_row = min(first_output + thread % OUTPUTS, outputs - 1);
-    strip = strip_of(holds_up ? up_map.weight : main_map.weight, tile.run, own_row / TILE_ROWS, outputs, cols);
     return tile.count > 0;
+}
+
+// Strips past the end repeat the last.
+Ptr strip_at(bool is_up, uint strip) {
+    return strip_of(is_up ? up_map.weight : main_map.weight, tile.run, min(strip, (outputs - 1) / TILE_ROWS), outputs, cols);
 }
 
 // The row of `x` for a row of the tile. Rows past its end repeat the last.
@@ -58,13 +59,12 @@ vec4 biased(Linear map, uint quad, vec4 products) {
     return products + load4(row_of(map.bias, tile.run, outputs), quad, map.bias == 0 || steps == 0 ? 0 : outputs);
 }
 
-// Writes four results. `up` counts only if GATED.
-void finish(uint row, uint quad, vec4 products, vec4 up) {
-    quad += first_output / 4;
+// Results `4 * quad..` of a row. `up` counts only if GATED.
+vec4 finished(uint quad, vec4 products, vec4 up) {
     products = biased(main_map, quad, products);
     if (GATED) {
         up = biased(up_map, quad, up);
         UNROLLED(i, 4) products[i] = gated(gating, products[i], up[i]);
     }
-    store4(row_of(result, tile.first + row, outputs), quad, outputs, products);
+    return products;
 }

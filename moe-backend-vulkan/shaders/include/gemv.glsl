@@ -16,7 +16,7 @@ const uint TEAMS = THREADS / TILE_ROWS;
 // Tiles of one strip that a team has in flight.
 const uint DEPTH = BLOCKS / STRIPS;
 // One more than the inputs need, which keeps teams on different banks.
-const uint STAGED_QUADS = ROTATED ? 5 : 17;
+const uint STAGED_QUADS = GGUF ? 7 : ROTATED ? 5 : 17;
 
 uint team = thread / TILE_ROWS, lane = thread % TILE_ROWS;
 Ptr strips[STRIPS];
@@ -27,17 +27,22 @@ shared float team_sums[STRIPS * TOKENS * THREADS];
 // Defined by the kernel: inputs `4 * quad..` of a token, and zeros from `cols` on. Each is asked for once.
 vec4 inputs(uint token, uint quad, uint cols);
 
-// Gives the team one tile's inputs, rotated and in 8 bits for the integer formats. Returns their scale.
+// Gives the team one tile's inputs, and returns their scale. The integer formats get them in 8 bits: ours rotated, and
+// GGUF's followed by each quarter's own scale and its sum.
 float stage(vec4 x) {
     float scale = 1;
     team_barrier(TILE_ROWS);
-    if (ROTATED) {
-        x = rotated(x);
+    if (INTEGER) {
         // The rotation spreads a NaN or an infinity to every value, so the peak keeps it.
-        float peak = team_max(peak4(x), TILE_ROWS);
+        if (ROTATED) x = rotated(x);
+        float peak = team_max(peak4(x), ROTATED ? TILE_ROWS : 4), sum = GGUF ? team_sum(sum4(x), 4) : 0;
         uvec4 bytes = uvec4(ivec4(roundEven(x * (peak > 1e-30 ? 127 / peak : 0)))) & 255;
         staged[team * STAGED_QUADS + lane / 4][lane % 4] = bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
-        scale = peak / 127;
+        if (ROTATED) scale = peak / 127;
+        if (GGUF && lane % 4 < 2) {
+            float term = lane % 4 == 1 || is_nan(sum) ? sum : peak / 127;
+            staged[team * STAGED_QUADS + 4 + lane % 4][lane / 4] = floatBitsToUint(term);
+        }
     } else {
         staged[team * STAGED_QUADS + lane] = floatBitsToUint(x);
     }
@@ -45,14 +50,27 @@ float stage(vec4 x) {
     return scale;
 }
 
+int codes_times_staged(uint block, uint quarter) {
+    ivec4 x = ivec4(staged[team * STAGED_QUADS + quarter]);
+    int sum = 0;
+    UNROLLED(i, 4) sum += dotPacked4x8EXT(int(codes(block, 4 * quarter + i) ^ 0x80808080u), x[i]);
+    return sum;
+}
+
 float times_staged(uint block) {
     if (ROTATED) {
         int sum = 0;
-        UNROLLED(quad, STEPS / 4) {
-            ivec4 x = ivec4(staged[team * STAGED_QUADS + quad]);
-            UNROLLED(i, 4) sum += dotPacked4x8EXT(int(codes(block, 4 * quad + i) ^ 0x80808080u), x[i]);
-        }
+        UNROLLED(quarter, 4) sum += codes_times_staged(block, quarter);
         return sum * block_scale(block, lane, 0);
+    }
+    if (GGUF) {
+        vec4 terms, offsets;
+        UNROLLED(quarter, 4) {
+            terms[quarter] = codes_times_staged(block, quarter) * block_scale(block, lane, quarter);
+            if (HAS_MINIMUMS) offsets[quarter] = block_offset(block, quarter);
+        }
+        float sum = dot(terms, uintBitsToFloat(staged[team * STAGED_QUADS + 4]));
+        return HAS_MINIMUMS ? sum + dot(offsets, uintBitsToFloat(staged[team * STAGED_QUADS + 5])) : sum;
     }
     float sum = 0;
     UNROLLED(side, 2) {
@@ -61,7 +79,7 @@ float times_staged(uint block) {
             uint step = side * STEPS / 2 + i;
             sums = fma(unscaled(block, step), uintBitsToFloat(staged[team * STAGED_QUADS + step]), sums);
         }
-        sum += sum4(sums) * block_scale(block, lane, side);
+        sum += sum4(sums) * block_scale(block, lane, 2 * side);
     }
     return sum;
 }
@@ -71,7 +89,7 @@ void multiply(uint place, uint sharers, uint cols) {
     uint tiles = ceil_div(cols, TILE_COLS);
     float sums[STRIPS * TOKENS];
     UNROLLED(i, STRIPS * TOKENS) sums[i] = 0;
-    for (uint first = 0; first < tiles; first += DEPTH * sharers) {
+    ROLLED for (uint first = 0; first < tiles; first += DEPTH * sharers) {
         UNROLLED(d, DEPTH) UNROLLED(s, STRIPS) {
             hold(d * STRIPS + s, strips[s], min(first + d * sharers + place, tiles - 1), lane);
         }

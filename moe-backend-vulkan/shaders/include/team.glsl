@@ -1,6 +1,5 @@
 // Communication among threads, for any subgroup size. Every thread of the workgroup must make each call.
 
-const uint SUBGROUPS = THREADS / SUBGROUP;
 const uint MAX_TEAM = 32;
 
 shared vec4 mailbox[SUBGROUP < MAX_TEAM ? THREADS : 1];
@@ -29,12 +28,6 @@ float team_max(float value, uint team) {
     return value;
 }
 
-// Orders a team's use of shared memory.
-void team_barrier(uint team) {
-    if (team > SUBGROUP) barrier();
-    else controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
-}
-
 // Puts each subgroup's result where the whole workgroup can read it.
 void share_result(uint result) {
     barrier();
@@ -42,7 +35,7 @@ void share_result(uint result) {
     barrier();
 }
 
-#define EACH_RESULT(i) for (uint i = gl_SubgroupInvocationID; i < SUBGROUPS; i += SUBGROUP)
+#define EACH_RESULT(i) ROLLED for (uint i = gl_SubgroupInvocationID; i < SUBGROUPS; i += SUBGROUP)
 
 float workgroup_sum(float value) {
     share_result(floatBitsToUint(subgroupAdd(value)));

@@ -1,51 +1,124 @@
-// Reading weights in the layout of src/weight.rs. A thread holds BLOCKS blocks: rows of tiles, 64 weights each.
+// Reading weights in the layout of src/weight. A thread holds BLOCKS blocks: rows of tiles, 64 weights each.
 
 layout(constant_id = 4) const uint FORMAT = 0;
 layout(constant_id = 5) const uint BLOCKS = 1;
 
 const uint F32 = 0, F16 = 1, BF16 = 2, FP8 = 3, MXFP4 = 4, Q4 = 5, Q6 = 6, Q8 = 7;
+// A larger FORMAT describes a GGUF type, as src/weight/gguf.rs does.
+const bool GGUF = FORMAT > Q8, INTEGER = FORMAT >= Q4, ROTATED = INTEGER && !GGUF;
+const bool STEPPED = (FORMAT & 16) != 0, SHORT_GROUPS = (FORMAT & 32) != 0;
+const bool HAS_MINIMUMS = (FORMAT & 64) != 0, NONLINEAR = (FORMAT & 128) != 0;
+const uint BITS = GGUF ? FORMAT >> 8 : FORMAT == F32 ? 32 : FORMAT <= BF16 ? 16 : FORMAT == FP8 || FORMAT == Q8 ? 8
+    : FORMAT == Q6 ? 6 : 4;
+
 const uint TILE_ROWS = 16, TILE_COLS = 64;
-// A step is four consecutive weights.
+// A step is four consecutive weights, and a quarter is four steps.
 const uint STEPS = 16;
-const bool ROTATED = FORMAT >= Q4;
-const uint PIECES = FORMAT == F32 ? 16 : FORMAT <= BF16 ? 8 : FORMAT == FP8 || FORMAT == Q8 ? 4 : FORMAT == Q6 ? 3 : 2;
-const uint TILE_BYTES = TILE_ROWS * (16 * PIECES + (FORMAT <= BF16 ? 0 : FORMAT == FP8 ? 4 : 2));
+const uint PIECES = BITS / 2;
+const uint SCALE_BYTES = FORMAT <= BF16 ? 0 : HAS_MINIMUMS && !STEPPED ? 8 : GGUF || FORMAT == FP8 ? 4 : 2;
+const uint TILE_BYTES = TILE_ROWS * (8 * BITS + SCALE_BYTES);
+// What comes before every four tiles.
+const uint HEADER_BYTES = STEPPED ? 4 * TILE_ROWS : 0;
 
 uvec4 pieces[BLOCKS * PIECES];
-uint scale_words[BLOCKS];
+uvec2 scale_words[BLOCKS], odd_bits[BLOCKS];
 
-// The first tile of the strip of 16 rows numbered `strip`, in a stack of `[rows, cols]` matrices.
+uint tile_offset(uint tile) { return tile * TILE_BYTES + tile / 4 * HEADER_BYTES; }
+
+// The start of the strip of 16 rows numbered `strip`, in a stack of `[rows, cols]` matrices.
 Ptr strip_of(Ptr weight, uint matrix, uint strip, uint rows, uint cols) {
-    return weight + Ptr(matrix * ceil_div(rows, TILE_ROWS) + strip) * Ptr(ceil_div(cols, TILE_COLS) * TILE_BYTES);
+    return weight + Ptr(matrix * ceil_div(rows, TILE_ROWS) + strip) * Ptr(tile_offset(ceil_div(cols, TILE_COLS)));
+}
+
+// Where a row's piece is, among the first pieces of its quarter.
+uint row_offset(uint row, uint quarter) { return 16 * (PIECES % 4 == 0 ? row ^ 2 * quarter : row); }
+
+// Loads all of a block but its pieces, and returns the start of the tile.
+Ptr hold_scales(uint block, Ptr strip, uint tile, uint row) {
+    Ptr start = strip + tile_offset(tile) + HEADER_BYTES, scales = start + 8 * BITS * TILE_ROWS;
+    if (BITS % 2 == 1) odd_bits[block] = PairIn(start + 16 * PIECES * TILE_ROWS + 8 * row).value;
+    if (SCALE_BYTES == 8) scale_words[block] = PairIn(scales + 8 * row).value;
+    else if (SCALE_BYTES > 0) scale_words[block].x = load_uint(scales, row * SCALE_BYTES / 4);
+    if (STEPPED) scale_words[block].y = load_uint(strip + tile_offset(tile & ~3u), row);
+    return start;
 }
 
 // Only loads, so that many can be in flight.
 void hold(uint block, Ptr strip, uint tile, uint row) {
-    Ptr start = strip + tile * TILE_BYTES, first = start + 16 * row;
-    UNROLLED(piece, PIECES) pieces[block * PIECES + piece] = load_quad(first, piece * TILE_ROWS);
-    if (FORMAT > BF16) scale_words[block] = load_uint(start + PIECES * TILE_ROWS * 16, FORMAT == FP8 ? row : row / 2);
+    Ptr start = hold_scales(block, strip, tile, row);
+    UNROLLED(piece, PIECES) {
+        pieces[block * PIECES + piece] = load_quad(start + row_offset(row, 4 * piece / PIECES), piece * TILE_ROWS);
+    }
+}
+
+// Loads one quarter of a block, which then has steps 0 to 3.
+void hold_quarter(uint block, Ptr strip, uint tile, uint row, uint quarter) {
+    Ptr first = hold_scales(block, strip, tile, row) + row_offset(row, quarter);
+    UNROLLED(i, PIECES) {
+        uint index = quarter * PIECES + i;
+        Ptr at = PIECES % 4 == 0 ? first + quarter * PIECES * 4 * TILE_ROWS + i / 4 * 16 * TILE_ROWS
+            : first + (index / 4 * 16 * TILE_ROWS + index % 4 * 4);
+        if (PIECES % 2 == 1) pieces[block * PIECES][i % 4] = WordIn(at).value;
+        else if (PIECES == 2 && i == 0) pieces[block * PIECES].xy = PairIn(at).value;
+        else if (i % 4 == 0) pieces[block * PIECES + i / 4] = QuadIn(at).value;
+    }
+    if (BITS % 2 == 1) odd_bits[block].x = (quarter < 2 ? odd_bits[block].x : odd_bits[block].y) >> quarter % 2 * 4;
 }
 
 uint word(uint block, uint index) { return pieces[block * PIECES + index / 4][index % 4]; }
 
-// What the values of `unscaled` are multiplied by, in half `side` of the block.
-float block_scale(uint block, uint row, uint side) {
+float half_of(uint pair, uint index) { return unpackHalf2x16(pair >> 16 * index).x; }
+
+// What the values of `unscaled` are multiplied by, in one quarter of the block.
+float block_scale(uint block, uint row, uint quarter) {
+    uvec2 words = scale_words[block];
+    float shift = NONLINEAR || BITS >= 8 ? 1.0 : 1.0 / float(256u >> BITS);
     if (FORMAT <= BF16) return 1;
-    if (FORMAT == FP8) return uintBitsToFloat(scale_words[block]);
-    uint bits = scale_words[block] >> (row % 2 * 16);
-    if (ROTATED) return unpackHalf2x16(bits).x * (FORMAT == Q4 ? 1.0 / 16 : FORMAT == Q6 ? 1.0 / 4 : 1.0);
-    uint exponent = bits >> (8 * side) & 255;
+    if (FORMAT == FP8) return uintBitsToFloat(words.x);
+    if (STEPPED) {
+        int step = bitfieldExtract(int(words.x), int(SHORT_GROUPS ? quarter : quarter / 2) * 8, 8);
+        return shift * half_of(words.y, 0) * (SHORT_GROUPS && HAS_MINIMUMS ? step & 15 : step);
+    }
+    if (INTEGER) return shift * half_of(words.x, GGUF ? quarter / 2 : row % 2);
+    uint exponent = words.x >> row % 2 * 16 + quarter / 2 * 8 & 255;
     return exponent == 255 ? NAN : uintBitsToFloat(max(exponent << 23, 1u << 22));
 }
 
-// A step of integer codes, each moved to the top of its byte. 128 stands for zero.
-uint codes(uint block, uint step) {
-    if (FORMAT == Q8) return word(block, step);
-    if (FORMAT == Q4) return word(block, step / 2) << (step % 2 == 0 ? 4 : 0) & 0xf0f0f0f0u;
+// What code zero stands for, if HAS_MINIMUMS.
+float block_minimum(uint block, uint quarter) {
+    uvec2 words = scale_words[block];
+    if (!STEPPED) return half_of(words.y, quarter / 2);
+    return half_of(words.y, 1) * (SHORT_GROUPS ? words.x >> 8 * quarter + 4 & 15 : words.x >> 16 + quarter / 2 * 8 & 255);
+}
+
+// What is added to the scaled values of `unscaled`, if HAS_MINIMUMS.
+float block_offset(uint block, uint quarter) { return block_minimum(block, quarter) + 128 * block_scale(block, 0, quarter); }
+
+// A step of the bits that the pieces hold, at the top of each byte.
+uint even_bits(uint block, uint step) {
+    if (PIECES == 4) return word(block, step);
+    if (PIECES == 2) return word(block, step / 2) << (step % 2 == 0 ? 4 : 0) & 0xf0f0f0f0u;
+    if (PIECES == 1) return word(block, step / 4) << 6 - step % 4 * 2 & 0xc0c0c0c0u;
     uint first = step / 4 * 3;
     if (step % 4 < 3) return word(block, first + step % 4) << 2 & 0xfcfcfcfcu;
     return word(block, first) >> 4 & 0x0c0c0c0cu | word(block, first + 1) >> 2 & 0x30303030u
         | word(block, first + 2) & 0xc0c0c0c0u;
+}
+
+// The grid of the IQ4 types, a byte a level.
+const uint64_t LOW_LEVELS = 0x766a5d4f3f2d1801ul, HIGH_LEVELS = 0xf1d9c5b5a6998d81ul;
+
+// A step of integer codes, each moved to the top of its byte. 128 stands for zero.
+uint codes(uint block, uint step) {
+    uint bytes = even_bits(block, step);
+    if (BITS % 2 == 1) bytes |= (odd_bits[block][step / 8] >> step % 8 & 0x01010101u) << 8 - BITS;
+    if (!NONLINEAR) return bytes;
+    uint levels = 0;
+    UNROLLED(i, 4) {
+        uint64_t eight = (bytes & 0x80u << 8 * i) == 0 ? LOW_LEVELS : HIGH_LEVELS;
+        levels |= (uint(eight >> (bytes >> 8 * i + 1 & 56)) & 255) << 8 * i;
+    }
+    return levels;
 }
 
 vec4 interleave_halves(uint even, uint odd) { return vec4(unpackHalf2x16(even), unpackHalf2x16(odd)).xzyw; }
@@ -69,4 +142,11 @@ vec4 unscaled(uint block, uint step) {
         return 16384 * interleave_halves(even, bytes << 5 & 0x0e000e00u | bytes << 8 & 0x80008000u);
     }
     return vec4(uvec4(codes(block, step)) >> uvec4(0, 8, 16, 24) & 255) - 128;
+}
+
+// The weights of a step, which lies in `quarter`. The rotation is not undone.
+vec4 weights_at(uint block, uint row, uint step, uint quarter) {
+    float scale = block_scale(block, row, quarter);
+    if (HAS_MINIMUMS) return (unscaled(block, step) + 128) * scale + block_minimum(block, quarter);
+    return unscaled(block, step) * scale;
 }

@@ -2,13 +2,14 @@
 
 use moe_core::{
     CacheType, DType, PAGE_TOKENS, Result, Tensor,
-    op::{Attention, Normalizer, Rope, Rotary, RotateStore, Scoring, Sequences, Span, Store},
+    op::{Attention, BiasedAttention, Normalizer, Rope, Rotary, RotateStore, Scoring, Sequences, Span, Store},
 };
 
 use super::few_tokens::is_same;
 use crate::{
     error::unsupported,
-    pipeline::{THREADS, kernel},
+    matrices::Matrices,
+    pipeline::{Kernel, THREADS, kernel},
     program::{Arg, Args, COUNTERS, Program},
 };
 
@@ -16,13 +17,14 @@ use crate::{
 const TEAM: usize = 32;
 /// The widest head, for which a workgroup still has a thread per four channels.
 const MAX_WIDTH: usize = 4 * THREADS;
-/// Queries in a tile of the kernel on cooperative matrices.
-const TILE_QUERIES: usize = 64;
+/// Queries in a tile of the kernel on cooperative matrices, and the most channels of values that it sums.
+const TILE_QUERIES: usize = 128;
+const TILE_CHANNELS: usize = 128;
 /// Pages are shared out until there are this many workgroups, or this many shares.
-const ENOUGH_WORKGROUPS: usize = 512;
+const ENOUGH_WORKGROUPS: usize = 256;
 const MAX_SHARES: usize = 32;
 
-const _: () = assert!(THREADS == 4 * PAGE_TOKENS && ENOUGH_WORKGROUPS <= COUNTERS);
+const _: () = assert!(THREADS == 4 * PAGE_TOKENS && ENOUGH_WORKGROUPS <= COUNTERS && MAX_SHARES <= PAGE_TOKENS);
 
 /// Whether the attention's kernel can do the work of the [`RotateStore`] before it.
 pub(crate) fn takes_in(store: &RotateStore, op: &Attention) -> bool {
@@ -33,7 +35,7 @@ pub(crate) fn takes_in(store: &RotateStore, op: &Attention) -> bool {
 }
 
 /// The `CACHE` of `cache.glsl`.
-fn cache_code(cache: &Tensor) -> u32 {
+pub(super) fn cache_code(cache: &Tensor) -> u32 {
     match cache.dtype() {
         DType::Cache(CacheType::F16) => 1,
         DType::Cache(CacheType::Q8) => 2,
@@ -107,31 +109,63 @@ impl Program<'_> {
         let (pages, [query_norm, key_norm]) =
             (cache.map(|cache| cache.shape()[0]), [0, 1].map(|i| norms.map(|norms| &norms[i])));
         let kernel = kernel!("rotate_store", cache.map_or(0, cache_code), steps, norms.is_some());
+        // With enough rows to fill the device, a team loads the angles and weights once for several heads.
+        let divides = |each: &usize| rows > Some(TEAM) && inputs().all(|x| x.shape()[1].is_multiple_of(*each));
+        let each = [4, 2].into_iter().find(divides).unwrap_or(1);
         self.for_each(
             kernel,
-            count * TEAM,
-            &[queries, keys, values, &slots, &rows, &pages, &rotary, &query_norm, &key_norm],
+            count / each * TEAM,
+            &[queries, keys, values, &slots, &rows, &pages, &each, &rotary, &query_norm, &key_norm],
         )
     }
 
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
         let ([key_width, value_width, stride], limits) = (widths(op), self.limits());
         let (sequences, cache_heads) = (op.sequences.pages.rows(), op.keys.shape()[2]);
-        let (queries, widest) = (op.q.rows() / cache_heads, key_width.max(value_width));
-        let suits = |side: &usize| {
-            let shared_bytes = PAGE_TOKENS * (2 * widest + 16) + TILE_QUERIES * (4 * PAGE_TOKENS + 16) + 256;
-            let is_whole = widths(op).iter().all(|width| width.is_multiple_of(*side));
-            let is_prefill = op.q.shape()[0] >= 4 * sequences.max(4);
-            cache_code(&op.keys) != 0 && is_whole && is_prefill && shared_bytes <= limits.shared_bytes
+        let is_prefill = op.q.shape()[0] >= 4 * sequences.max(4);
+        let tile = limits.matrices.filter(|_| is_prefill && cache_code(&op.keys) != 0);
+        let Some((Matrices { side, is_mapped }, [keys, channels])) =
+            tile.and_then(|matrices| Some((matrices, round_size(op, matrices.side, limits.shared_bytes)?)))
+        else {
+            return self.attend(None, op);
         };
-        let Some(side) = limits.matrix_side.filter(suits) else { return self.attend(None, op) };
-        let kernel = kernel!("attend_matrix", cache_code(&op.keys), key_width, value_width, stride, side);
-        let slots = queries / TILE_QUERIES + sequences + 1;
-        self.dispatch(kernel.threads(TILE_QUERIES / side * limits.subgroup), slots * cache_heads, &[op])
+        let cache = cache_code(&op.keys);
+        let kernel = kernel!("attend_matrix", cache, key_width, value_width, stride, side, is_mapped, keys, channels);
+        let slots = op.q.rows() / cache_heads / TILE_QUERIES + sequences + 1;
+        let workgroups = slots * cache_heads * (value_width / channels);
+        self.dispatch(kernel.threads(TILE_QUERIES / side * limits.subgroup), workgroups, &[op])
+    }
+
+    pub(super) fn biased_attention(&mut self, BiasedAttention { attention, bias }: &BiasedAttention) -> Result<()> {
+        self.attend_pages(None, attention, Some(bias))
     }
 
     /// Attention row by row.
     pub fn attend(&mut self, store: Option<&RotateStore>, op: &Attention) -> Result<()> {
+        self.attend_pages(store, op, None)
+    }
+
+    fn attend_pages(&mut self, store: Option<&RotateStore>, op: &Attention, bias: Option<&Tensor>) -> Result<()> {
+        let norms = store.and_then(|store| store.norms.as_ref());
+        let [q, k, v, slots] = store.map_or([None; 4], |store| [&store.q, &store.k, &store.v, &store.slots].map(Some));
+        let (rotary, [query_norm, key_norm]) =
+            (store.map(|store| &store.rotary), [0, 1].map(|i| norms.map(|norms| &norms[i])));
+        self.attend_rows(
+            kernel!("attend", store.is_some(), norms.is_some(), bias.is_some()),
+            op,
+            op.sequences.pages.cols(),
+            &[&q, &k, &v, &slots, &rotary, &query_norm, &key_norm, &bias, &bias.map(Tensor::cols)],
+        )
+    }
+
+    /// Runs a kernel of `attend_rows.glsl`, with its own constants and arguments. A row has at most `rounds` rounds.
+    pub(super) fn attend_rows(
+        &mut self,
+        mut kernel: Kernel,
+        op: &Attention,
+        rounds: usize,
+        args: &[&dyn Arg],
+    ) -> Result<()> {
         let [key_width, value_width, stride] = widths(op);
         if key_width.max(value_width) > MAX_WIDTH {
             return Err(unsupported(format!("attention heads wider than {MAX_WIDTH}, as in {:?}", op.keys)));
@@ -144,28 +178,26 @@ impl Program<'_> {
         let fits = |&heads: &usize| {
             heads_each.is_multiple_of(heads) && 16 * quads(heads) + (7 << 10) <= self.limits().shared_bytes
         };
-        let heads = (2..=4).rev().find(fits).unwrap_or(1);
+        let most = if op.q.rows() * rounds < 4 * ENOUGH_WORKGROUPS { 2 } else { 4 };
+        let heads = (2..=most).rev().find(fits).unwrap_or(1);
 
         let units = op.q.rows() / heads;
-        let splits = (ENOUGH_WORKGROUPS / units.max(1)).min(op.sequences.pages.cols()).clamp(1, MAX_SHARES);
+        let splits = (ENOUGH_WORKGROUPS / units.max(1)).min(rounds).clamp(1, MAX_SHARES);
         let partials = self.scratch(if splits > 1 { op.q.rows() * splits * (value_quads + 1) * 4 } else { 0 })?;
-        let norms = store.and_then(|store| store.norms.as_ref());
-        let kernel = kernel!(
-            "attend",
-            cache_code(&op.keys),
-            key_width,
-            value_width,
-            stride,
-            heads,
-            slices,
-            store.is_some(),
-            norms.is_some()
-        );
-        let [q, k, v, slots] = store.map_or([None; 4], |store| [&store.q, &store.k, &store.v, &store.slots].map(Some));
-        let (rotary, [query_norm, key_norm]) =
-            (store.map(|store| &store.rotary), [0, 1].map(|i| norms.map(|norms| &norms[i])));
-        let args: &[&dyn Arg] =
-            &[op, &splits, &partials, &self.counters()?, &q, &k, &v, &slots, &rotary, &query_norm, &key_norm];
-        self.dispatch(kernel.rows_of(widths(op)), units * splits, args)
+        let constants = [key_width, value_width, stride, heads, slices].map(|constant| constant as u32);
+        kernel.constants = [&[cache_code(&op.keys)], &constants[..], &kernel.constants].concat();
+        let common: &[&dyn Arg] = &[op, &splits, &partials, &self.counters()?];
+        self.dispatch(kernel.rows_of(widths(op)), units * splits, &[common, args].concat())
     }
+}
+
+/// The keys and the channels of values that the kernel on cooperative matrices can stage at a time, if any.
+fn round_size(op: &Attention, side: usize, shared_bytes: usize) -> Option<[usize; 2]> {
+    let [key_width, value_width, _] = widths(op);
+    let channels =
+        (side..=TILE_CHANNELS).rev().find(|&part| part.is_multiple_of(side) && value_width.is_multiple_of(part))?;
+    let fits =
+        |keys: &usize| keys * (2 * (key_width + channels) + 32) + TILE_QUERIES * (4 * side + 16) + 16 <= shared_bytes;
+    let is_whole = widths(op).iter().all(|width| width.is_multiple_of(side));
+    [4 * side, 2 * side, side].into_iter().find(fits).filter(|_| is_whole).map(|keys| [keys, channels])
 }

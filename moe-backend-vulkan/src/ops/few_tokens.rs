@@ -8,6 +8,7 @@ use moe_core::{
 use super::{
     products::layout,
     simple::{MAX_EXPERTS, expert_room},
+    tiling::terms,
 };
 use crate::{
     adapter::Limits,
@@ -21,8 +22,10 @@ use crate::{
 pub(super) const MAX_PARTS: usize = 3;
 /// Up to this many tokens, reading the weights again from the cache beats a tiled product.
 const MAX_TOKENS: usize = 8;
-/// An exact product with at most this many outputs, such as a router's, has too few tiles to fill a GPU.
+/// A product in plain f32 with at most this many outputs, such as a router's, has too few tiles to fill a GPU.
 const NARROW: usize = 512;
+/// Up to this many tokens, its one dispatch also beats the three that cooperative matrices take.
+const MAX_NARROW_TOKENS: usize = 128;
 /// Tokens that share a workgroup's weights, if there are several.
 const BATCH: usize = 4;
 /// Pieces that a thread has in flight: 32 registers.
@@ -30,8 +33,11 @@ const PIECES_IN_FLIGHT: usize = 8;
 /// With more strips than this a GPU is full anyway, and small workgroups that share their inputs do better.
 const MANY_STRIPS: usize = 1024;
 
-pub(super) fn suits_project(Project { x, parts, precision }: &Project) -> bool {
-    x.rows() <= MAX_TOKENS || *precision == Precision::Exact && parts.iter().all(|(_, out)| out.cols() <= NARROW)
+/// The maps must be of one layout.
+pub(super) fn suits_project(Project { x, parts, precision }: &Project, limits: Limits) -> bool {
+    let is_narrow = *precision == Precision::Exact && parts.iter().all(|(_, out)| out.cols() <= NARROW);
+    x.rows() <= MAX_TOKENS
+        || is_narrow && (x.rows() <= MAX_NARROW_TOKENS || terms(layout(&parts[0].0.weight), *precision, limits) == 0)
 }
 
 /// True while an expert seldom gets more than one token. Each edge needs a team of its own.
@@ -113,7 +119,7 @@ impl Program<'_> {
         let threads = threads_for(tiles, if is_large || tokens > 1 { THREADS } else { 512 }, self.limits());
         let blocks = if tokens > 1 { strips } else { blocks(layout, tiles.div_ceil(threads / TILE_ROWS), strips) };
         let room = route.map_or(1, |route| expert_room(route.logits.cols()));
-        let kernel = kernel!("project", layout, blocks, strips, tokens, norm.is_some(), room);
+        let kernel = kernel!("project", layout.code(), blocks, strips, tokens, norm.is_some(), room);
 
         let workgroups = units(strips) * rows.div_ceil(tokens) + norm.map_or(0, |_| rows);
         let (input, counters) = (Input(x), self.counters()?);
@@ -130,7 +136,7 @@ impl Program<'_> {
         let (gates, ups) = (self.weight(&gate.weight)?, self.weight(&up.weight)?);
         let blocks_up = blocks(gates.layout, width.div_ceil(TILE_COLS).div_ceil(THREADS / TILE_ROWS), 2);
         self.dispatch(
-            kernel!("expert_up", gates.layout, blocks_up, 2).rows_of([width]),
+            kernel!("expert_up", gates.layout.code(), blocks_up, 2).rows_of([width]),
             experts.len() * inner.div_ceil(TILE_ROWS),
             &[
                 x,
@@ -152,7 +158,7 @@ impl Program<'_> {
         let threads = threads_for(k * tiles, 512, self.limits());
         let blocks_down = blocks(downs.layout, tiles.div_ceil(threads / TILE_ROWS / k), 1);
         self.dispatch(
-            kernel!("expert_down", downs.layout, blocks_down).threads(threads).rows_of([inner]),
+            kernel!("expert_down", downs.layout.code(), blocks_down).threads(threads).rows_of([inner]),
             x.rows() * width.div_ceil(TILE_ROWS),
             &[&hidden, experts, weights, out, &k, &count, &inner, &width, &downs.memory, &down.bias],
         )

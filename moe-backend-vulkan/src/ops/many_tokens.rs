@@ -5,29 +5,21 @@ use moe_core::{
     op::{ExpertGlu, Gating, GluWeights, Linear, Precision, Project},
 };
 
-use super::products::layout;
+use super::{
+    products::layout,
+    tiling::{Shape, Tiling},
+};
 use crate::{
     memory::Memory,
     pipeline::kernel,
     program::{Arg, Args, Program},
-    weight::{Layout, TILE_COLS, Weight},
+    weight::{TILE_COLS, Weight},
 };
-
-/// Each holds one row of weights.
-const THREADS: usize = 128;
-/// Rows in a tile of the plain kernel.
-const PLAIN_ROWS: usize = 32;
-/// The shared memory that the kernel on cooperative matrices needs for a row of weights or activations.
-const STAGED_ROW_BYTES: usize = 148;
-/// Tiles shrink until there are this many workgroups.
-const ENOUGH_WORKGROUPS: usize = 256;
 
 /// Activations as `prepare.comp` leaves them.
 struct Prepared {
     values: Memory,
     scales: Memory,
-    /// If they are in f16, the side of the cooperative matrices that they are for.
-    side: Option<usize>,
 }
 
 /// The `Linear` of `gemm.glsl`.
@@ -51,17 +43,35 @@ struct Rows<'a> {
     offsets: Option<&'a Memory>,
 }
 
+/// What becomes of a product.
+#[derive(Clone, Copy)]
+enum Ending<'a> {
+    Plain,
+    /// It is the gate's, and is joined with that of this up map.
+    Gated(&'a Map<'a>, &'a Gating),
+    /// To bfloat16.
+    Rounded,
+}
+
 impl Program<'_> {
     /// The maps must be of one layout.
     pub(super) fn project_many(&mut self, Project { x, parts, precision }: &Project) -> Result<()> {
         let maps = parts.iter().map(|(map, _)| self.map(map)).collect::<Result<Vec<_>>>()?;
-        let prepared = self.prepare(x, x.rows(), &parts[0].0, *precision)?;
+        let outputs = parts.iter().map(|(_, out)| out.cols()).sum();
+        let shape = Shape { outputs, ..Shape::of(x.rows(), &parts[0].0) };
+        let tiling = Tiling::of(shape, *precision, self.limits()).with_splits(shape);
+        let prepared = self.prepare(x, x.rows(), &parts[0].0, tiling)?;
         let rows = Rows { x: &prepared, count: x.rows(), sources: None, offsets: None };
+        let shares = parts.iter().filter(|_| tiling.splits > 1).map(|(_, out)| self.scratch(tiling.splits * out.len()));
+        let shares = shares.collect::<Result<Vec<_>>>()?;
         for (index, (map, (_, out))) in maps.iter().zip(parts).enumerate() {
-            if index > 0 {
-                self.overlap();
-            }
-            self.multiply(rows, map, None, out)?;
+            self.overlap_if(index > 0);
+            self.multiply(rows, map, tiling, Ending::Plain, shares.get(index).map_or(out as &dyn Arg, |own| own))?;
+        }
+        for (index, (shares, (_, out))) in shares.iter().zip(parts).enumerate() {
+            self.overlap_if(index > 0);
+            let kernel = kernel!("add_shares").rows_of([out.len()]);
+            self.for_each(kernel, out.len().div_ceil(4), &[shares, out, &out.len(), &tiling.splits])?;
         }
         Ok(())
     }
@@ -74,73 +84,85 @@ impl Program<'_> {
         precision: Precision,
         out: &Tensor,
     ) -> Result<()> {
-        let (prepared, map) = (self.prepare(x, x.rows(), map, precision)?, self.map(map)?);
-        self.multiply(
-            Rows { x: &prepared, count: x.rows(), sources: None, offsets: Some(offsets.buffer()?) },
-            &map,
-            None,
-            out,
-        )
+        let tiling = Tiling::of(Shape::of(x.rows(), map), precision, self.limits());
+        let (prepared, map) = (self.prepare(x, x.rows(), map, tiling)?, self.map(map)?);
+        let rows = Rows { x: &prepared, count: x.rows(), sources: None, offsets: Some(offsets.buffer()?) };
+        self.multiply(rows, &map, tiling, Ending::Plain, out)
     }
 
     pub(super) fn experts_many(&mut self, op: &ExpertGlu) -> Result<()> {
         let ExpertGlu { x, experts, weights, glu: GluWeights { gate, up, down, gating }, precision, out } = op;
         let ([count, inner, width], edges) = (gate.dims(), experts.len());
+        let shapes = [Shape { outputs: 2 * inner, ..Shape::of(edges, gate) }, Shape::of(edges, down)];
+        let [first, second] = shapes.map(|shape| Tiling::of(shape, *precision, self.limits()));
+        let is_rounded = *precision == Precision::Fast && second.terms == 1 && width.is_multiple_of(4);
         let (gates, ups, downs) = (self.map(gate)?, self.map(up)?, self.map(down)?);
         let (offsets, tokens) = (self.scratch(count + 1)?, self.scratch(edges)?);
         let (row_experts, edge_rows) = (self.scratch(edges)?, self.scratch(edges)?);
-        let (hidden, y) = (self.scratch(edges * inner)?, self.scratch(edges * width)?);
+        let (hidden, y) = (self.scratch(edges * inner)?, self.scratch((edges * width) >> usize::from(is_rounded))?);
 
         self.group_into(experts, count, [&offsets, &tokens, &row_experts, &edge_rows])?;
-        self.overlap();
-        let prepared = self.prepare(x, x.rows(), gate, *precision)?;
+        self.overlap_if(true);
+        let prepared = self.prepare(x, x.rows(), gate, first)?;
         let rows = Rows { x: &prepared, count: edges, sources: Some(&tokens), offsets: Some(&offsets) };
-        self.multiply(rows, &gates, Some((&ups, gating)), &hidden)?;
-        let prepared = self.prepare(&hidden, edges, down, *precision)?;
-        self.multiply(Rows { x: &prepared, sources: None, ..rows }, &downs, None, &y)?;
-        self.combine_from(&y, edges, &edge_rows, weights, out)
+        self.multiply(rows, &gates, first, Ending::Gated(&ups, gating), &hidden)?;
+        let prepared = self.prepare(&hidden, edges, down, second)?;
+        let ending = if is_rounded { Ending::Rounded } else { Ending::Plain };
+        self.multiply(Rows { x: &prepared, sources: None, ..rows }, &downs, second, ending, &y)?;
+        self.combine_from(&y, edges, is_rounded, &edge_rows, weights, out)
     }
 
     fn map<'a>(&mut self, map: &'a Linear) -> Result<Map<'a>> {
         Ok(Map(self.weight(&map.weight)?, map))
     }
 
-    fn prepare(&mut self, x: &dyn Arg, rows: usize, map: &Linear, precision: Precision) -> Result<Prepared> {
+    fn prepare(&mut self, x: &dyn Arg, rows: usize, map: &Linear, Tiling { terms, .. }: Tiling) -> Result<Prepared> {
         let (layout, cols) = (layout(&map.weight), map.dims()[2]);
-        // Weights in f32 were kept so for a reason, so they are never rounded.
-        let may_round = layout.is_rotated() || precision == Precision::Fast && layout != Layout::F32;
-        let side = self.limits().matrix_side.filter(|_| may_round);
-        let words = rows * cols.next_multiple_of(TILE_COLS) / if side.is_some() { 2 } else { 1 };
+        let words = rows * cols.next_multiple_of(TILE_COLS) / if terms == 1 { 2 } else { 1 };
         let (values, scales) = (self.scratch(words)?, self.scratch(rows)?);
-        let kernel = kernel!("prepare", layout.is_rotated(), side.is_some()).rows_of([cols]);
-        self.dispatch(kernel.threads(if cols > 1024 { 256 } else { 128 }), rows, &[x, &values, &scales, &cols])?;
-        Ok(Prepared { values, scales, side })
+        let is_mapped = self.limits().matrices.is_some_and(|matrices| matrices.is_mapped);
+        let kernel = kernel!("prepare", layout.is_rotated(), terms, terms > 0 && layout.is_integer(), is_mapped);
+        let threads = if cols > 1024 { 256 } else { 128 };
+        self.dispatch(kernel.rows_of([cols]).threads(threads), rows, &[x, &values, &scales, &cols])?;
+        Ok(Prepared { values, scales })
     }
 
-    /// With `gated`, `map` is the gate, and the result is its join with that up map.
-    fn multiply(&mut self, rows: Rows, map: &Map, gated: Option<(&Map, &Gating)>, out: &dyn Arg) -> Result<()> {
-        let Rows { x: Prepared { values, scales, side }, count, sources, offsets } = rows;
+    fn multiply(&mut self, rows: Rows, map: &Map, tiling: Tiling, ending: Ending, out: &dyn Arg) -> Result<()> {
+        let Rows { x: Prepared { values, scales }, count, sources, offsets } = rows;
+        let Tiling { terms, rows: tall, threads, splits } = tiling;
         if count == 0 {
             return Ok(());
         }
-        let ([matrices, outputs, cols], layout) = (map.1.dims(), map.0.layout);
-        let across = outputs.div_ceil(if gated.is_some() { THREADS / 2 } else { THREADS });
-        let (kernel, tile_rows) = match *side {
-            None => (kernel!("gemm_plain", layout, 1, PLAIN_ROWS, gated.is_some()), PLAIN_ROWS),
-            Some(side) => {
-                let fits = |tile_rows: usize| (THREADS + tile_rows) * STAGED_ROW_BYTES <= self.limits().shared_bytes;
-                let is_full = |tile_rows| {
-                    count / matrices >= tile_rows / 2 && count.div_ceil(tile_rows) * across >= ENOUGH_WORKGROUPS
-                };
-                let tile_rows = [128, 64].into_iter().find(|&rows| fits(rows) && is_full(rows)).unwrap_or(32);
-                let bands = if tile_rows == 128 { 2 } else { 1 };
-                (kernel!("gemm_matrix", layout, 1, tile_rows, gated.is_some(), side, bands), tile_rows)
+        let ([matrices, outputs, cols], format) = (map.1.dims(), map.0.layout.code());
+        let (up, gating) = if let Ending::Gated(up, gating) = ending { (up, Some(gating)) } else { (map, None) };
+        let (is_gated, is_rounded) = (gating.is_some(), matches!(ending, Ending::Rounded));
+        let kernel = match self.limits().matrices.filter(|_| terms > 0) {
+            None => kernel!("gemm_plain", format, 1, tall, is_gated),
+            Some(fragments) => {
+                // Skipping shorter runs of rows, or none, was slower.
+                let grain = tall.min(64);
+                kernel!(
+                    "gemm_matrix",
+                    format,
+                    4,
+                    tall,
+                    is_gated,
+                    fragments.side,
+                    fragments.is_mapped,
+                    grain,
+                    is_rounded
+                )
             }
         };
-        let slots = if offsets.is_some() { count / tile_rows + matrices + 1 } else { count.div_ceil(tile_rows) };
-        let (up, gating) = (gated.map_or(map, |(up, _)| up), gated.map(|(_, gating)| gating));
-        let args: &[&dyn Arg] =
-            &[values, scales, &sources, &offsets, &count, &matrices, &outputs, &cols, map, up, &gating, out];
-        self.dispatch(kernel.threads(THREADS).rows_of([outputs]), slots * across, args)
+        let across = outputs.div_ceil(if is_gated { threads / 2 } else { threads });
+        let slots = if offsets.is_some() { count / tall + matrices + 1 } else { count.div_ceil(tall) };
+        self.dispatch(
+            kernel.threads(threads).rows_of([outputs]),
+            slots * across * splits,
+            &[
+                values, scales, &sources, &offsets, &count, &matrices, &outputs, &cols, map, up, &gating, out, &terms,
+                &splits,
+            ],
+        )
     }
 }

@@ -41,9 +41,14 @@ impl Program<'_> {
     pub(super) fn project(&mut self, op: &Project) -> Result<()> {
         let Project { x, parts, precision } = op;
         let alike = parts.chunk_by(|a, b| layout(&a.0.weight) == layout(&b.0.weight));
+        let is_loaded = parts.iter().all(|(map, _)| map.weight.dtype() != DType::F32);
+        let mut was_few = false;
         for parts in alike.flat_map(|parts| parts.chunks(few_tokens::MAX_PARTS)) {
             let op = Project { x: x.clone(), parts: parts.to_vec(), precision: *precision };
-            if few_tokens::suits_project(&op) { self.project_few(None, &op, None) } else { self.project_many(&op) }?;
+            let is_few = few_tokens::suits_project(&op, self.limits());
+            self.overlap_if(is_few && was_few && is_loaded);
+            if is_few { self.project_few(None, &op, None) } else { self.project_many(&op) }?;
+            was_few = is_few;
         }
         Ok(())
     }

@@ -79,7 +79,7 @@ impl Program<'_> {
         let Weight { memory, layout, gain: _ } = table.buffer()?;
         let quads = ids.len() * cols.next_multiple_of(TILE_COLS) / 4;
         self.for_each(
-            kernel!("gather_weight", *layout).rows_of([cols]),
+            kernel!("gather_weight", layout.code()).rows_of([cols]),
             quads,
             &[memory, ids, out, &ids.len(), &rows, &cols],
         )
@@ -106,18 +106,20 @@ impl Program<'_> {
     pub(super) fn group_into(&mut self, edges: &Tensor, experts: usize, results: [&dyn Arg; 4]) -> Result<()> {
         let [offsets, tokens, row_experts, rows] = results;
         let args = [edges, offsets, tokens, row_experts, rows, &edges.len(), &edges.cols(), &experts];
-        self.dispatch(kernel!("group"), experts + 1, &args)
+        let threads = if edges.len() > 16 * THREADS { self.limits().threads } else { THREADS };
+        self.dispatch(kernel!("group").threads(threads), experts + 1, &args)
     }
 
     pub(super) fn combine(&mut self, Combine { y, rows, weights, out }: &Combine) -> Result<()> {
-        self.combine_from(y, y.rows(), rows, weights, out)
+        self.combine_from(y, y.rows(), false, rows, weights, out)
     }
 
-    /// `y` has `count` rows.
+    /// `y` has `count` rows, in bfloat16 if it is rounded.
     pub(super) fn combine_from(
         &mut self,
         y: &dyn Arg,
         count: usize,
+        is_rounded: bool,
         rows: &dyn Arg,
         weights: &Tensor,
         out: &Tensor,
@@ -126,7 +128,7 @@ impl Program<'_> {
         if k > MAX_EDGES {
             return Err(unsupported(format!("{k} edges per token, only {MAX_EDGES}")));
         }
-        let kernel = kernel!("combine", k.next_power_of_two().max(THREADS)).rows_of([out.cols()]);
+        let kernel = kernel!("combine", k.next_power_of_two().max(THREADS), is_rounded).rows_of([out.cols()]);
         self.dispatch(kernel, out.rows(), &[y, rows, weights, out, &count, &out.cols(), &k])
     }
 
@@ -137,7 +139,11 @@ impl Program<'_> {
 
     pub(super) fn route(&mut self, op: &Route) -> Result<()> {
         let logits = &op.logits;
-        self.dispatch(kernel!("route", expert_room(logits.cols())), logits.rows(), &[logits, &logits.cols(), op])
+        self.dispatch(
+            kernel!("route", expert_room(logits.cols())).threads(64),
+            logits.rows(),
+            &[logits, &logits.cols(), op],
+        )
     }
 
     pub(super) fn sample(&mut self, Sample { logits, draws, ids }: &Sample) -> Result<()> {

@@ -2,8 +2,11 @@
 //!
 //! A matrix is padded with zeros to whole *tiles* of 16 rows by 64 inputs, stored row-major; a row of tiles is a
 //! *strip*. One row of a tile is a *block*, and its codes are some 16-byte *pieces*. A tile holds the first piece of
-//! each of its rows, then the second, and so on, so that 16 threads with a block each load consecutive memory. Each
-//! row's scale follows: an f16 for the integer formats, two E8M0 for MXFP4, an f32 for FP8.
+//! each of its rows, then the second, and so on, so that 16 threads with a block each load consecutive memory;
+//! [`piece_place`] has the order of the rows. Each row's scale follows: an f16 for the integer formats, two E8M0 for MXFP4, an f32 for FP8. GGUF's block types
+//! add to this; see [`gguf`].
+
+mod gguf;
 
 use std::{collections::HashMap, ops::Range};
 
@@ -12,12 +15,13 @@ use moe_core::{
     Error, Format, HostMatrix, Result,
     format::{
         Bits, MXFP4_GROUP, e8m0_to_f32,
+        gguf::Kind,
         tiled::{GROUP, ROWS},
     },
 };
 use rayon::prelude::*;
 
-use crate::{Gpu, error::unsupported, memory::Memory};
+use crate::{Gpu, memory::Memory};
 
 pub(crate) const TILE_ROWS: usize = ROWS;
 pub(crate) const TILE_COLS: usize = GROUP;
@@ -25,7 +29,7 @@ const PIECE_BYTES: usize = 16;
 /// A matrix is repacked and sent in parts of about this size, so that the host never holds a second copy.
 const PART_BYTES: usize = 8 << 20;
 
-/// The `FORMAT` of `weight.glsl`.
+/// How a block is encoded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Layout {
     F32,
@@ -36,6 +40,7 @@ pub(crate) enum Layout {
     Q4,
     Q6,
     Q8,
+    Gguf(Kind),
 }
 
 impl Layout {
@@ -46,23 +51,49 @@ impl Layout {
             Format::F16 => Self::F16,
             Format::Bf16 => Self::Bf16,
             Format::Fp8 { .. } => Self::Fp8,
-            Format::Mxfp4 => Self::Mxfp4,
+            Format::Mxfp4 | Format::Gguf(Kind::MXFP4) => Self::Mxfp4,
             Format::Tiled(Bits::Four) => Self::Q4,
             Format::Tiled(Bits::Six) => Self::Q6,
             Format::Tiled(Bits::Eight) => Self::Q8,
-            Format::Gguf(_) => unreachable!("`load` refuses these"),
+            Format::Gguf(kind) => Self::Gguf(kind),
         }
     }
 
-    /// Pieces in a block.
-    pub fn pieces(self) -> usize {
+    /// The `FORMAT` of `weight.glsl`.
+    pub fn code(self) -> u32 {
         match self {
-            Self::F32 => 16,
-            Self::F16 | Self::Bf16 => 8,
-            Self::Fp8 | Self::Q8 => 4,
-            Self::Q6 => 3,
-            Self::Mxfp4 | Self::Q4 => 2,
+            Self::F32 => 0,
+            Self::F16 => 1,
+            Self::Bf16 => 2,
+            Self::Fp8 => 3,
+            Self::Mxfp4 => 4,
+            Self::Q4 => 5,
+            Self::Q6 => 6,
+            Self::Q8 => 7,
+            Self::Gguf(kind) => gguf::code(kind),
         }
+    }
+
+    /// Of a code.
+    fn bits(self) -> usize {
+        match self {
+            Self::F32 => 32,
+            Self::F16 | Self::Bf16 => 16,
+            Self::Fp8 | Self::Q8 => 8,
+            Self::Q6 => 6,
+            Self::Mxfp4 | Self::Q4 => 4,
+            Self::Gguf(kind) => kind.layout().bits,
+        }
+    }
+
+    /// Pieces in a block, counting a half as one.
+    pub fn pieces(self) -> usize {
+        self.bits().div_ceil(2)
+    }
+
+    /// Whether it meets activations of 8 bits.
+    pub fn is_integer(self) -> bool {
+        self.is_rotated() || matches!(self, Self::Gguf(_))
     }
 
     /// Whether activations must be rotated to meet it.
@@ -75,16 +106,30 @@ impl Layout {
             Self::F32 | Self::F16 | Self::Bf16 => 0,
             Self::Fp8 => 4,
             Self::Mxfp4 | Self::Q4 | Self::Q6 | Self::Q8 => 2,
+            Self::Gguf(kind) => gguf::scale_bytes(kind),
         }
     }
 
     fn tile_bytes(self) -> usize {
-        TILE_ROWS * (self.pieces() * PIECE_BYTES + self.scale_bytes())
+        TILE_ROWS * (TILE_COLS * self.bits() / 8 + self.scale_bytes())
+    }
+
+    /// The bytes in the first `tiles` tiles of a strip.
+    fn tile_offset(self, tiles: usize) -> usize {
+        tiles * self.tile_bytes() + if let Self::Gguf(kind) = self { tiles / 4 * gguf::header_bytes(kind) } else { 0 }
     }
 
     pub fn matrix_bytes(self, rows: usize, cols: usize) -> usize {
-        rows.div_ceil(TILE_ROWS) * cols.div_ceil(TILE_COLS) * self.tile_bytes()
+        rows.div_ceil(TILE_ROWS) * self.tile_offset(cols.div_ceil(TILE_COLS))
     }
+}
+
+/// Where one of a row's `pieces` pieces is in its tile.
+///
+/// In products with many tokens, neighbouring threads load the four quarters of a block. Where those are whole pieces,
+/// the rows are shuffled so that they fall on different banks of the cache.
+fn piece_place(pieces: usize, piece: usize, row: usize) -> usize {
+    piece * TILE_ROWS + if pieces.is_multiple_of(4) { row ^ (4 * piece / pieces * 2) } else { row }
 }
 
 /// A stack of matrices on the device.
@@ -102,10 +147,6 @@ pub(crate) fn load(gpu: &Gpu, matrices: &[HostMatrix]) -> Result<Weight> {
         [first, rest @ ..] if rest.iter().all(|other| kind(other) == kind(first)) => kind(first),
         _ => return Err(Error::operands("load", "a weight is one or more matrices of one shape and format")),
     };
-    if let Format::Gguf(kind) = format {
-        let what = format!("GGUF {kind} weights; use --backend cpu, or convert them with --weights q8");
-        return Err(unsupported(what));
-    }
     // Synthetic models name the same bytes many times. Those are sent once and copied on the device.
     let mut firsts = HashMap::new();
     let identity = |matrix: &HostMatrix| (matrix.codes().as_ptr(), matrix.scales().as_ptr());
@@ -118,17 +159,18 @@ pub(crate) fn load(gpu: &Gpu, matrices: &[HostMatrix]) -> Result<Weight> {
     let (strip_bytes, matrix_bytes) = (layout.matrix_bytes(1, cols), layout.matrix_bytes(rows, cols));
     let memory = gpu.allocate(matrix_bytes * matrices.len())?;
     let (strips, strips_each) = (rows.div_ceil(TILE_ROWS), PART_BYTES.div_ceil(strip_bytes));
+    let (mut part, mut peak) = (Vec::new(), 0.0_f32);
     for (index, (matrix, original)) in matrices.iter().zip(originals).enumerate() {
         if original != index {
             gpu.queue().copy_within(&memory, original * matrix_bytes, index * matrix_bytes, matrix_bytes)?;
             continue;
         }
         for first in (0..strips).step_by(strips_each) {
-            let part = repack(matrix, layout, first..strips.min(first + strips_each));
+            peak = peak.max(repack(matrix, layout, first..strips.min(first + strips_each), &mut part));
             gpu.queue().write(&memory, index * matrix_bytes + first * strip_bytes, &part)?;
         }
     }
-    let peak = distinct.into_iter().map(peak).fold(0.0, f32::max);
+    let peak = distinct.into_iter().map(bound).fold(peak, f32::max);
     let gain = if peak > 0.0 { (14.0 - peak.log2().ceil()).clamp(-100.0, 60.0).exp2() } else { 1.0 };
     Ok(Weight { memory, layout, gain })
 }
@@ -140,8 +182,8 @@ fn needs_widening(matrix: &HostMatrix) -> bool {
     splits_blocks || matrix.codes().iter().fold(0, |most, code| most.max(code & 0x7f)) == 0x7f
 }
 
-/// A bound on the matrix's finite magnitudes, or zero for the formats that kernels never scale.
-fn peak(matrix: &HostMatrix) -> f32 {
+/// A bound on the matrix's finite magnitudes, or zero if kernels never scale them or [`repack`] finds it.
+fn bound(matrix: &HostMatrix) -> f32 {
     fn largest<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f32) -> f32 {
         bytes.as_chunks().0.iter().map(|&code| value(code).abs()).filter(|value| value.is_finite()).fold(0.0, f32::max)
     }
@@ -162,14 +204,20 @@ fn peak(matrix: &HostMatrix) -> f32 {
     bound.min(f32::MAX)
 }
 
-fn repack(matrix: &HostMatrix, layout: Layout, strips: Range<usize>) -> Vec<u8> {
+/// Replaces `packed`. For GGUF's types, whose scales must be unpacked first, it returns the [`bound`].
+fn repack(matrix: &HostMatrix, layout: Layout, strips: Range<usize>, packed: &mut Vec<u8>) -> f32 {
     let strip_bytes = layout.matrix_bytes(1, matrix.cols());
-    let mut packed = vec![0; strips.len() * strip_bytes];
-    packed.par_chunks_mut(strip_bytes).zip(strips).for_each(|(out, strip)| match matrix.format() {
-        Format::Tiled(bits) => repack_tiles(matrix, bits, strip, out),
-        _ => repack_rows(matrix, layout, strip, out),
+    packed.clear();
+    packed.resize(strips.len() * strip_bytes, 0);
+    let bounds = packed.par_chunks_mut(strip_bytes).zip(strips).map(|(out, strip)| {
+        match matrix.format() {
+            Format::Gguf(kind) => return gguf::repack(matrix, kind, strip, out),
+            Format::Tiled(bits) => repack_tiles(matrix, bits, strip, out),
+            _ => repack_rows(matrix, layout, strip, out),
+        }
+        0.0
     });
-    packed
+    bounds.reduce(|| 0.0, f32::max)
 }
 
 /// Core's tiles hold a word of each row in a line, so four lines give each row a piece.
@@ -178,8 +226,13 @@ fn repack_tiles(matrix: &HostMatrix, bits: Bits, strip: usize, out: &mut [u8]) {
     for (out, tile) in tiles.zip(strip * matrix.cols().div_ceil(TILE_COLS)..) {
         let (codes, scales) = out.split_at_mut(bits.tile_bytes());
         let words = matrix.codes()[tile * codes.len()..][..codes.len()].as_chunks::<4>().0;
-        for (out, lines) in codes.as_chunks_mut::<4>().0.chunks_mut(4 * TILE_ROWS).zip(words.chunks(4 * TILE_ROWS)) {
-            out.iter_mut().enumerate().for_each(|(index, word)| *word = lines[index % 4 * TILE_ROWS + index / 4]);
+        let (count, pieces) = (codes.len() / PIECE_BYTES / TILE_ROWS, codes.as_chunks_mut::<PIECE_BYTES>().0);
+        for (piece, lines) in words.chunks(4 * TILE_ROWS).enumerate() {
+            for row in 0..TILE_ROWS {
+                let words =
+                    [lines[row], lines[TILE_ROWS + row], lines[2 * TILE_ROWS + row], lines[3 * TILE_ROWS + row]];
+                pieces[piece_place(count, piece, row)] = bytemuck::cast(words);
+            }
         }
         scales.copy_from_slice(&matrix.scales()[tile * scales.len()..][..scales.len()]);
     }
@@ -195,13 +248,14 @@ fn repack_rows(matrix: &HostMatrix, layout: Layout, strip: usize, out: &mut [u8]
             matrix.decode_row(row, &mut widened);
             bytemuck::cast_slice(&widened)
         };
+        let places: [usize; 16] = std::array::from_fn(|piece| piece_place(layout.pieces(), piece, place));
         let blocks = codes.chunks(layout.pieces() * PIECE_BYTES);
         for (tile, (out, block)) in out.chunks_mut(layout.tile_bytes()).zip(blocks).enumerate() {
             let (pieces, scales) = out.split_at_mut(TILE_ROWS * layout.pieces() * PIECE_BYTES);
             let (pieces, (whole, rest)) = (pieces.as_chunks_mut::<PIECE_BYTES>().0, block.as_chunks());
-            whole.iter().enumerate().for_each(|(index, piece)| pieces[index * TILE_ROWS + place] = *piece);
+            whole.iter().enumerate().for_each(|(index, piece)| pieces[places[index]] = *piece);
             if !rest.is_empty() {
-                pieces[whole.len() * TILE_ROWS + place][..rest.len()].copy_from_slice(rest);
+                pieces[places[whole.len()]][..rest.len()].copy_from_slice(rest);
             }
             let scale = match (layout, matrix.format()) {
                 (Layout::Fp8, Format::Fp8 { block_rows, block_cols }) => {

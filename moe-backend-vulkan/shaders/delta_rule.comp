@@ -1,0 +1,86 @@
+#version 460
+// DeltaRule: the columns of a state do not affect each other, so a team keeps one in registers through all the rows of
+// a sequence. A workgroup takes some columns of one head, and stages TOKENS rows at a time.
+#include "common.glsl"
+#include "team.glsl"
+#include "recurrence.glsl"
+
+// At most a subgroup.
+layout(constant_id = 4) const uint TEAM = 4;
+// The quads of a key that each thread of a team takes.
+layout(constant_id = 5) const uint OWN_QUADS = 1;
+layout(constant_id = 6) const uint TOKENS = 1;
+
+const uint QUADS = TEAM * OWN_QUADS, COLUMNS = THREADS / TEAM;
+
+Ptr queries = next_ptr(), keys = next_ptr(), values = next_ptr(), decays = next_ptr(), strengths = next_ptr();
+Ptr result = next_ptr();
+uint key_heads = next_uint(), heads = next_uint(), width = next_uint(), value_width = next_uint();
+
+uint parts = ceil_div(value_width, COLUMNS), head = workgroup / parts % heads;
+uint first_column = workgroup % parts * COLUMNS, column = first_column + thread / TEAM, lane = thread % TEAM;
+
+shared vec4 staged_queries[TOKENS * QUADS], staged_keys[TOKENS * QUADS];
+shared float staged_values[TOKENS * COLUMNS];
+// Each row's decay and strength.
+shared vec2 staged_gates[TOKENS];
+
+void stage(uint first, uint count) {
+    barrier();
+    UNROLLED(round, (TOKENS * QUADS + THREADS - 1) / THREADS) {
+        uint i = min(round * THREADS + thread, count * QUADS - 1);
+        uint row = (first + i / QUADS) * key_heads + head / (heads / key_heads);
+        vec4 query = load4(row_of(queries, row, width), i % QUADS, width);
+        vec4 key = load4(row_of(keys, row, width), i % QUADS, width);
+        if (i != round * THREADS + thread) continue;
+        staged_queries[i] = query;
+        staged_keys[i] = key;
+    }
+    STRIDED(i, count * COLUMNS) {
+        uint row = (first + i / COLUMNS) * heads + head;
+        staged_values[i] = load(values, row * value_width + min(first_column + i % COLUMNS, value_width - 1));
+    }
+    STRIDED(i, count) {
+        staged_gates[i] = vec2(load(decays, (first + i) * heads + head), load(strengths, (first + i) * heads + head));
+    }
+    barrier();
+}
+
+// The place in the state of one of the thread's values, or NONE.
+uint state_index(uint quad, uint i) {
+    uint row = 4 * (quad * TEAM + lane) + i;
+    return row < width && column < value_width ? (head * width + row) * value_width + column : NONE;
+}
+
+void main() {
+    Run run = run_of(workgroup / parts / heads);
+    if (run.count == 0) return;
+    vec4 state[OWN_QUADS];
+    UNROLLED(quad, OWN_QUADS) UNROLLED(i, 4) {
+        state[quad][i] = run.state == 0 || state_index(quad, i) == NONE ? 0 : remembered(run, state_index(quad, i));
+    }
+    for (uint done = 0; done < run.count; done += TOKENS) {
+        uint count = min(TOKENS, run.count - done);
+        stage(run.first + done, count);
+        for (uint token = 0; token < count; token++) {
+            vec4 key[OWN_QUADS], recalled = vec4(0), answer = vec4(0);
+            vec2 gates = staged_gates[token];
+            UNROLLED(quad, OWN_QUADS) {
+                key[quad] = staged_keys[token * QUADS + quad * TEAM + lane];
+                state[quad] *= gates.x;
+                recalled += state[quad] * key[quad];
+            }
+            float change = gates.y * (staged_values[token * COLUMNS + thread / TEAM] - team_sum(sum4(recalled), TEAM));
+            UNROLLED(quad, OWN_QUADS) {
+                state[quad] += key[quad] * change;
+                answer += state[quad] * staged_queries[token * QUADS + quad * TEAM + lane];
+            }
+            float sum = team_sum(sum4(answer), TEAM);
+            uint row = (run.first + done + token) * heads + head;
+            if (lane == 0 && column < value_width) store(result, row * value_width + column, run.state == 0 ? 0 : sum);
+        }
+    }
+    UNROLLED(quad, OWN_QUADS) UNROLLED(i, 4) {
+        if (run.state != 0 && state_index(quad, i) != NONE) remember(run, state_index(quad, i), state[quad][i]);
+    }
+}

@@ -1,0 +1,68 @@
+//! The ops that carry a state along each sequence.
+
+use moe_core::{
+    Result,
+    op::{CausalConv, DeltaRule, Entries, PoolBlocks, Recurrence},
+};
+
+use crate::{
+    pipeline::kernel,
+    program::{Arg, Args, Program},
+};
+
+/// The widest key whose column of the state a team can keep in registers.
+pub(super) const MAX_KEY_WIDTH: usize = 1024;
+const DELTA_THREADS: usize = 128;
+/// The values of keys that the delta rule stages at a time. Queries take as much.
+const STAGED_VALUES: usize = 2048;
+
+/// The arguments of `recurrence.glsl`.
+impl Arg for Recurrence {
+    fn add_to(&self, args: &mut Args) -> Result<()> {
+        let Self { starts, positions, slots, state } = self;
+        args.extend(&[starts, positions, slots, state, &positions.len(), &slots.len(), &state.rows(), &state.cols()])
+    }
+}
+
+impl Program<'_> {
+    pub(super) fn causal_conv(&mut self, CausalConv { x, taps, recurrence, out }: &CausalConv) -> Result<()> {
+        self.for_each(kernel!("causal_conv"), out.len(), &[recurrence, x, taps, out, &x.cols(), &(taps.rows() - 1)])
+    }
+
+    pub(super) fn delta_rule(&mut self, op: &DeltaRule) -> Result<()> {
+        let DeltaRule { q, k, v, decay, strength, recurrence, out } = op;
+        let (key_heads, heads, width, value_width) = (q.shape()[1], v.shape()[1], q.cols(), v.cols());
+        let team = width.div_ceil(16).next_power_of_two().min(self.limits().subgroup);
+        let own_quads = width.div_ceil(4 * team);
+        let tokens = (STAGED_VALUES / (4 * team * own_quads)).clamp(1, 16);
+        self.dispatch(
+            kernel!("delta_rule", team, own_quads, tokens).threads(DELTA_THREADS).rows_of([width]),
+            recurrence.slots.len() * heads * value_width.div_ceil(DELTA_THREADS / team),
+            &[recurrence, q, k, v, decay, strength, out, &key_heads, &heads, &width, &value_width],
+        )
+    }
+
+    pub(super) fn pool_blocks(&mut self, op: &PoolBlocks) -> Result<()> {
+        let PoolBlocks { values, scores, bias, slots, recurrence, out, entry_slots, entry_positions } = op;
+        let (width, ratio) = (out.cols(), bias.rows());
+        let (pieces, stride) = (values.cols() / width, Entries::stride(ratio));
+        self.for_each(
+            kernel!("pool_blocks"),
+            out.len(),
+            &[
+                recurrence,
+                values,
+                scores,
+                bias,
+                slots,
+                out,
+                entry_slots,
+                entry_positions,
+                &width,
+                &pieces,
+                &ratio,
+                &stride,
+            ],
+        )
+    }
+}

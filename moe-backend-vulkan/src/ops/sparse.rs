@@ -1,0 +1,92 @@
+//! Choosing entries of a cache, and attending to them.
+
+use moe_core::{
+    PAGE_TOKENS, Result, Tensor,
+    op::{Attention, Entries, Recent, Scoring, SelectEntries, Span, SparseAttention},
+};
+
+use super::attention::cache_code;
+use crate::{
+    pipeline::{THREADS, kernel},
+    program::{Arg, Args, Program},
+};
+
+/// The most scores that exist at a time: 128 MiB. Longer batches go in parts.
+const MAX_SCORES: usize = 32 << 20;
+/// The most heads that a thread scores at a time.
+const HEAD_BATCH: usize = 8;
+
+/// The `Entries` of `entries.glsl`: a cache with its page table.
+struct Paged<'a>(&'a Entries, &'a Tensor);
+
+impl Paged<'_> {
+    fn table_width(&self) -> usize {
+        self.1.cols().min(self.1.len())
+    }
+
+    /// The most entries that a row can see.
+    fn room(&self) -> usize {
+        self.table_width() * PAGE_TOKENS / self.0.ratio
+    }
+}
+
+impl Arg for Paged<'_> {
+    fn add_to(&self, args: &mut Args) -> Result<()> {
+        let Self(Entries { cache, ratio }, table) = self;
+        args.extend(&[cache, table, &cache.shape()[0], &self.table_width(), ratio, &Entries::stride(*ratio)])
+    }
+
+    fn words() -> usize {
+        8
+    }
+}
+
+impl Program<'_> {
+    pub(super) fn select_entries(&mut self, op: &SelectEntries) -> Result<()> {
+        let SelectEntries { q, weights, entries, sequences, ids } = op;
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let (paged, positions) = (Paged(entries, &sequences.pages), &sequences.positions);
+        let (rows, heads, width, k, room) = (ids.rows(), weights.cols(), q.cols(), ids.cols(), paged.room());
+        let scored = if room > k { room } else { 0 };
+        let rows_each = (MAX_SCORES / scored.max(1)).clamp(1, rows);
+        let ranks = self.scratch(rows_each * scored)?;
+        for first in (0..rows).step_by(rows_each) {
+            let count = rows_each.min(rows - first);
+            let common: &[&dyn Arg] = &[&paged, positions, &ranks, &first, &scored, &k];
+            self.dispatch(
+                kernel!("score_entries", cache_code(&entries.cache), heads.div_ceil(4).min(HEAD_BATCH))
+                    .rows_of([width]),
+                count * scored.div_ceil(THREADS / 4),
+                &[common, &[q, weights, &sequences.starts, &sequences.pages.rows(), &heads, &width]].concat(),
+            )?;
+            self.dispatch(kernel!("select_entries"), count, &[common, &[ids]].concat())?;
+        }
+        Ok(())
+    }
+
+    /// Both caches must be of one type.
+    pub(super) fn sparse_attention(&mut self, op: &SparseAttention) -> Result<()> {
+        let SparseAttention { q, entries, chosen, recent, sequences, scale, sinks, out } = op;
+        let attention = Attention {
+            q: q.clone(),
+            keys: entries.cache.clone(),
+            values: None,
+            sequences: sequences.clone(),
+            scoring: Scoring { scale: *scale, soft_cap: None, sinks: sinks.clone(), span: Span::Causal },
+            out: out.clone(),
+        };
+        let (paged, chosen_each) = (Paged(entries, &sequences.pages), chosen.as_ref().map(Tensor::cols));
+        let latest = recent.as_ref().map(|Recent { entries, pages, window: _ }| Paged(entries, pages));
+        let window =
+            recent.as_ref().zip(latest.as_ref()).map_or(0, |(recent, latest)| recent.window.min(latest.room()));
+        let rounds = chosen_each.unwrap_or(paged.room()).div_ceil(PAGE_TOKENS) + window.div_ceil(PAGE_TOKENS);
+        self.attend_rows(
+            kernel!("attend_sparse"),
+            &attention,
+            rounds,
+            &[&paged, &latest, chosen, &chosen_each, &window],
+        )
+    }
+}
