@@ -123,11 +123,12 @@ pub(crate) fn list() -> Result<Vec<Adapter>> {
     Ok(physical_devices(&instance(Options::default())?)?.iter().map(|physical| describe(physical)).collect())
 }
 
-pub(crate) fn open(options: Options) -> Result<(Context, Limits)> {
+pub(crate) fn open(options: Options) -> Result<(Context, Limits, Adapter)> {
     let instance = instance(options)?;
     let validation = options.validate.then(|| listen(&instance)).transpose()?;
     let mut physical = physical_devices(&instance)?;
-    let index = choose(&physical.iter().map(|physical| describe(physical)).collect::<Vec<_>>(), options.index)?;
+    let mut adapters: Vec<_> = physical.iter().map(|physical| describe(physical)).collect();
+    let index = choose(&adapters, options.index)?;
     let physical = physical.swap_remove(index);
     let limits = limits(&physical).map_err(Error::Device)?;
     let has_matrices = limits.matrices.is_some();
@@ -142,7 +143,7 @@ pub(crate) fn open(options: Options) -> Result<(Context, Limits)> {
     };
     let (device, mut queues) = Device::new(physical, info).during("opening the device")?;
     let queue = queues.next().expect("a usable device has a compute queue");
-    Ok((Context { queue, device, validation }, limits))
+    Ok((Context { queue, device, validation }, limits, adapters.swap_remove(index)))
 }
 
 fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize> {

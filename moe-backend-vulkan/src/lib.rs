@@ -67,13 +67,18 @@ impl Vulkan {
 
     /// Opens a device.
     pub fn device(options: Options) -> Result<Device> {
-        let (context, limits) = adapter::open(options)?;
+        Ok(Self::open(options)?.0)
+    }
+
+    /// Opens a device, and says which it is.
+    pub fn open(options: Options) -> Result<(Device, Adapter)> {
+        let (context, limits, adapter) = adapter::open(options)?;
         let allocator = Allocator::new(&context.device);
         let queue = Mutex::new(Queue::new(context.queue.clone(), &allocator)?);
         let pipelines = Pipelines::new(&context.device, limits)?;
         let mut gpu = Gpu { queue, scratch: Scratch::default(), pipelines, allocator, limits, context };
         gpu.limits.matrices = limits.matrices.map(|matrices| matrices.probed(&gpu)).transpose()?;
-        Ok(Arc::new(Self(Arc::new(gpu))))
+        Ok((Arc::new(Self(Arc::new(gpu))), adapter))
     }
 }
 
@@ -116,6 +121,10 @@ impl Backend for Vulkan {
 
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         Ok(Arc::new(weight::load(&self.0, matrices)?))
+    }
+
+    fn holds_int4(&self) -> bool {
+        true
     }
 
     fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {

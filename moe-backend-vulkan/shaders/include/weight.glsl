@@ -3,7 +3,7 @@
 layout(constant_id = 4) const uint FORMAT = 0;
 layout(constant_id = 5) const uint BLOCKS = 1;
 
-const uint F32 = 0, F16 = 1, BF16 = 2, FP8 = 3, MXFP4 = 4, Q4 = 5, Q6 = 6, Q8 = 7;
+const uint F32 = 0, F16 = 1, BF16 = 2, FP8 = 3, MXFP4 = 4, INT4 = 5, Q4 = 6, Q6 = 7, Q8 = 8;
 // A larger FORMAT describes a GGUF type, as src/weight/gguf.rs does.
 const bool GGUF = FORMAT > Q8, INTEGER = FORMAT >= Q4, ROTATED = INTEGER && !GGUF;
 const bool STEPPED = (FORMAT & 16) != 0, SHORT_GROUPS = (FORMAT & 32) != 0;
@@ -15,7 +15,7 @@ const uint TILE_ROWS = 16, TILE_COLS = 64;
 // A step is four consecutive weights, and a quarter is four steps.
 const uint STEPS = 16;
 const uint PIECES = BITS / 2;
-const uint SCALE_BYTES = FORMAT <= BF16 ? 0 : HAS_MINIMUMS && !STEPPED ? 8 : GGUF || FORMAT == FP8 ? 4 : 2;
+const uint SCALE_BYTES = FORMAT <= BF16 ? 0 : HAS_MINIMUMS && !STEPPED ? 8 : GGUF || FORMAT == FP8 || FORMAT == INT4 ? 4 : 2;
 const uint TILE_BYTES = TILE_ROWS * (8 * BITS + SCALE_BYTES);
 // What comes before every four tiles.
 const uint HEADER_BYTES = STEPPED ? 4 * TILE_ROWS : 0;
@@ -75,6 +75,7 @@ float block_scale(uint block, uint row, uint quarter) {
     float shift = NONLINEAR || BITS >= 8 ? 1.0 : 1.0 / float(256u >> BITS);
     if (FORMAT <= BF16) return 1;
     if (FORMAT == FP8) return uintBitsToFloat(words.x);
+    if (FORMAT == INT4) return uintBitsToFloat(quarter < 2 ? words.x << 16 : words.x & 0xffff0000u);
     if (STEPPED) {
         int step = bitfieldExtract(int(words.x), int(SHORT_GROUPS ? quarter : quarter / 2) * 8, 8);
         return shift * half_of(words.y, 0) * (SHORT_GROUPS && HAS_MINIMUMS ? step & 15 : step);
@@ -141,6 +142,7 @@ vec4 unscaled(uint block, uint step) {
         uint even = bytes << 9 & 0x0e000e00u | bytes << 12 & 0x80008000u;
         return 16384 * interleave_halves(even, bytes << 5 & 0x0e000e00u | bytes << 8 & 0x80008000u);
     }
+    if (FORMAT == INT4) return vec4(uvec4(word(block, step / 2)) >> step % 2 * 16 + uvec4(0, 4, 8, 12) & 15) - 8;
     return vec4(uvec4(codes(block, step)) >> uvec4(0, 8, 16, 24) & 255) - 128;
 }
 

@@ -139,11 +139,8 @@ impl Program<'_> {
 
     pub(super) fn route(&mut self, op: &Route) -> Result<()> {
         let logits = &op.logits;
-        self.dispatch(
-            kernel!("route", expert_room(logits.cols())).threads(64),
-            logits.rows(),
-            &[logits, &logits.cols(), op],
-        )
+        let kernel = kernel!("route", expert_room(logits.cols())).threads(self.limits().subgroup.max(64));
+        self.dispatch(kernel, logits.rows(), &[logits, &logits.cols(), op])
     }
 
     pub(super) fn sample(&mut self, Sample { logits, draws, ids }: &Sample) -> Result<()> {

@@ -54,8 +54,8 @@ pub(super) struct Tiling {
 pub(super) fn terms(layout: Layout, precision: Precision, limits: Limits) -> usize {
     match (layout, precision) {
         _ if limits.matrices.is_none() => 0,
-        // Weights in f32 were kept so for a reason, and scaled FP8 does not fit in f16.
-        (Layout::F32, _) | (Layout::Fp8, Precision::Exact) => 0,
+        // Weights in f32 were kept so for a reason, and scaled FP8 and INT4 do not fit in f16.
+        (Layout::F32, _) | (Layout::Fp8 | Layout::Int4, Precision::Exact) => 0,
         (Layout::F16 | Layout::Bf16 | Layout::Mxfp4, Precision::Exact) => 2,
         _ => 1,
     }

@@ -3,14 +3,14 @@
 //! A matrix is padded with zeros to whole *tiles* of 16 rows by 64 inputs, stored row-major; a row of tiles is a
 //! *strip*. One row of a tile is a *block*, and its codes are some 16-byte *pieces*. A tile holds the first piece of
 //! each of its rows, then the second, and so on, so that 16 threads with a block each load consecutive memory;
-//! [`piece_place`] has the order of the rows. Each row's scale follows: an f16 for the integer formats, two E8M0 for MXFP4, an f32 for FP8. GGUF's block types
-//! add to this; see [`gguf`].
+//! [`piece_place`] has the order of the rows. Each row's scale follows: an f16 for our integer formats, two E8M0 for
+//! MXFP4, two bfloat16 for INT4, an f32 for FP8. GGUF's block types add to this; see [`gguf`].
 
 mod gguf;
 
 use std::{collections::HashMap, ops::Range};
 
-use half::f16;
+use half::{bf16, f16};
 use moe_core::{
     Error, Format, HostMatrix, Result,
     format::{
@@ -37,6 +37,7 @@ pub(crate) enum Layout {
     Bf16,
     Fp8,
     Mxfp4,
+    Int4,
     Q4,
     Q6,
     Q8,
@@ -46,12 +47,12 @@ pub(crate) enum Layout {
 impl Layout {
     fn of(format: Format) -> Self {
         match format {
-            Format::Int4 { .. } => unreachable!("this backend gets it as FP8"),
             Format::F32 => Self::F32,
             Format::F16 => Self::F16,
             Format::Bf16 => Self::Bf16,
             Format::Fp8 { .. } => Self::Fp8,
             Format::Mxfp4 | Format::Gguf(Kind::MXFP4) => Self::Mxfp4,
+            Format::Int4 { .. } => Self::Int4,
             Format::Tiled(Bits::Four) => Self::Q4,
             Format::Tiled(Bits::Six) => Self::Q6,
             Format::Tiled(Bits::Eight) => Self::Q8,
@@ -67,9 +68,10 @@ impl Layout {
             Self::Bf16 => 2,
             Self::Fp8 => 3,
             Self::Mxfp4 => 4,
-            Self::Q4 => 5,
-            Self::Q6 => 6,
-            Self::Q8 => 7,
+            Self::Int4 => 5,
+            Self::Q4 => 6,
+            Self::Q6 => 7,
+            Self::Q8 => 8,
             Self::Gguf(kind) => gguf::code(kind),
         }
     }
@@ -81,7 +83,7 @@ impl Layout {
             Self::F16 | Self::Bf16 => 16,
             Self::Fp8 | Self::Q8 => 8,
             Self::Q6 => 6,
-            Self::Mxfp4 | Self::Q4 => 4,
+            Self::Mxfp4 | Self::Int4 | Self::Q4 => 4,
             Self::Gguf(kind) => kind.layout().bits,
         }
     }
@@ -104,7 +106,7 @@ impl Layout {
     fn scale_bytes(self) -> usize {
         match self {
             Self::F32 | Self::F16 | Self::Bf16 => 0,
-            Self::Fp8 => 4,
+            Self::Fp8 | Self::Int4 => 4,
             Self::Mxfp4 | Self::Q4 | Self::Q6 | Self::Q8 => 2,
             Self::Gguf(kind) => gguf::scale_bytes(kind),
         }
@@ -175,11 +177,16 @@ pub(crate) fn load(gpu: &Gpu, matrices: &[HostMatrix]) -> Result<Weight> {
     Ok(Weight { memory, layout, gain })
 }
 
-/// FP8 that the kernels cannot read, and get as f32: scales that change within a block, or a NaN.
+/// What the kernels cannot read, and get as f32: scales that change too often, or a NaN in FP8.
 fn needs_widening(matrix: &HostMatrix) -> bool {
-    let Format::Fp8 { block_rows: _, block_cols } = matrix.format() else { return false };
-    let splits_blocks = block_cols < matrix.cols() && !block_cols.is_multiple_of(TILE_COLS);
-    splits_blocks || matrix.codes().iter().fold(0, |most, code| most.max(code & 0x7f)) == 0x7f
+    match matrix.format() {
+        Format::Fp8 { block_rows: _, block_cols } => {
+            let splits_blocks = block_cols < matrix.cols() && !block_cols.is_multiple_of(TILE_COLS);
+            splits_blocks || matrix.codes().iter().fold(0, |most, code| most.max(code & 0x7f)) == 0x7f
+        }
+        Format::Int4 { group } => !group.is_multiple_of(TILE_COLS / 2),
+        _ => false,
+    }
 }
 
 /// A bound on the matrix's finite magnitudes, or zero if kernels never scale them or [`repack`] finds it.
@@ -196,7 +203,7 @@ fn bound(matrix: &HostMatrix) -> f32 {
             let most = parts.map(|part| part.as_chunks().0.iter().map(key).fold(0x80, i16::max)).max();
             f32::from_bits(most.map_or(0, |key| (key - 0x80) as u32) << 16)
         }
-        Format::Int4 { .. } => unreachable!("this backend gets it as FP8"),
+        Format::Int4 { .. } => 8.0 * largest(matrix.scales(), |code| bf16::from_le_bytes(code).to_f32()),
         Format::Fp8 { .. } => 448.0 * largest(matrix.scales(), f32::from_le_bytes),
         Format::Mxfp4 => 6.0 * largest(matrix.scales(), |[code]| e8m0_to_f32(code)),
         Format::Tiled(bits) => bits.zero() as f32 * largest(matrix.scales(), |code| f16::from_le_bytes(code).to_f32()),
@@ -264,6 +271,13 @@ fn repack_rows(matrix: &HostMatrix, layout: Layout, strip: usize, out: &mut [u8]
                 }
                 (Layout::Mxfp4, _) => {
                     &matrix.scales()[(row * cols + tile * TILE_COLS) / MXFP4_GROUP..][..2 * block.len() / MXFP4_GROUP]
+                }
+                (Layout::Int4, Format::Int4 { group }) => {
+                    let starts = (tile * TILE_COLS..cols).step_by(TILE_COLS / 2).take(2);
+                    for (scale, col) in scales[4 * place..].as_chunks_mut::<2>().0.iter_mut().zip(starts) {
+                        *scale = matrix.scales().as_chunks().0[(row * cols + col) / group];
+                    }
+                    continue;
                 }
                 _ => continue,
             };
