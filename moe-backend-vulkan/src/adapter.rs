@@ -103,6 +103,14 @@ pub(crate) struct Limits {
     pub matrices: Option<Matrices>,
 }
 
+impl Limits {
+    /// The size of a workgroup that has work for `wanted` threads, up to `most`. Few sizes make few pipelines.
+    pub fn threads_for(self, wanted: usize, most: usize) -> usize {
+        let threads = wanted.next_power_of_two();
+        (if threads <= 64 { threads.max(32) } else { threads.max(256) }).min(most).clamp(self.subgroup, self.threads)
+    }
+}
+
 /// An open device.
 pub(crate) struct Context {
     pub queue: Arc<Queue>,

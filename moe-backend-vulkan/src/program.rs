@@ -96,6 +96,12 @@ impl<'a> Program<'a> {
         self.dispatch(kernel, workgroups, args)
     }
 
+    /// Runs a kernel with a workgroup for each row, whose threads take four of its `cols` values at a time.
+    pub fn for_each_row(&mut self, kernel: Kernel, rows: usize, cols: usize, args: &[&dyn Arg]) -> Result<()> {
+        let threads = self.limits().threads_for(cols.div_ceil(4), kernel.threads);
+        self.dispatch(kernel.threads(threads).rows_of([cols]), rows, args)
+    }
+
     /// Runs a kernel. `args` are in the order in which it declares them.
     pub fn dispatch(&mut self, kernel: Kernel, workgroups: usize, args: &[&dyn Arg]) -> Result<()> {
         let mut waits = !mem::take(&mut self.overlaps);

@@ -178,7 +178,8 @@ impl Program<'_> {
         let fits = |&heads: &usize| {
             heads_each.is_multiple_of(heads) && 16 * quads(heads) + (7 << 10) <= self.limits().shared_bytes
         };
-        let most = if op.q.rows() * rounds < 4 * ENOUGH_WORKGROUPS { 2 } else { 4 };
+        // One short row has too little work for the device, so it is cut finer.
+        let most = if op.q.shape()[0] == 1 && op.q.rows() * rounds < 4 * ENOUGH_WORKGROUPS { 2 } else { 4 };
         let heads = (2..=most).rev().find(fits).unwrap_or(1);
 
         let units = op.q.rows() / heads;

@@ -70,7 +70,7 @@ pub(crate) fn takes_route(op: &Project, Route { logits, bias, .. }: &Route) -> b
 
 /// The threads that give each of `tiles` tiles a team, within `most` and the device's limit.
 fn threads_for(tiles: usize, most: usize, limits: Limits) -> usize {
-    (tiles * TILE_ROWS).next_power_of_two().clamp(THREADS, most.min(limits.threads))
+    limits.threads_for(tiles * TILE_ROWS, most)
 }
 
 /// The `BLOCKS` of a thread that takes `tiles` tiles of each of `strips` strips.
@@ -116,7 +116,9 @@ impl Program<'_> {
         let is_large = units(1) * rows.div_ceil(tokens) > MANY_STRIPS;
         let strips = if is_large && layout.pieces() < PIECES_IN_FLIGHT { 2 } else { 1 };
         let tiles = cols.div_ceil(TILE_COLS);
-        let threads = threads_for(tiles, if is_large || tokens > 1 { THREADS } else { 512 }, self.limits());
+        // A team also finishes each strip of each token.
+        let threads =
+            threads_for(tiles.max(strips * tokens), if is_large || tokens > 1 { THREADS } else { 512 }, self.limits());
         let blocks = if tokens > 1 { strips } else { blocks(layout, tiles.div_ceil(threads / TILE_ROWS), strips) };
         let room = route.map_or(1, |route| expert_room(route.logits.cols()));
         let kernel = kernel!("project", layout.code(), blocks, strips, tokens, norm.is_some(), room);
@@ -134,9 +136,10 @@ impl Program<'_> {
         let hidden = self.scratch(experts.len() * inner)?;
 
         let (gates, ups) = (self.weight(&gate.weight)?, self.weight(&up.weight)?);
-        let blocks_up = blocks(gates.layout, width.div_ceil(TILE_COLS).div_ceil(THREADS / TILE_ROWS), 2);
+        let threads = threads_for(width.div_ceil(TILE_COLS), THREADS, self.limits());
+        let blocks_up = blocks(gates.layout, width.div_ceil(TILE_COLS).div_ceil(threads / TILE_ROWS), 2);
         self.dispatch(
-            kernel!("expert_up", gates.layout.code(), blocks_up, 2).rows_of([width]),
+            kernel!("expert_up", gates.layout.code(), blocks_up, 2).threads(threads).rows_of([width]),
             experts.len() * inner.div_ceil(TILE_ROWS),
             &[
                 x,

@@ -123,7 +123,7 @@ impl Program<'_> {
         let is_mapped = self.limits().matrices.is_some_and(|matrices| matrices.is_mapped);
         let kernel = kernel!("prepare", layout.is_rotated(), terms, terms > 0 && layout.is_integer(), is_mapped);
         let threads = if cols > 1024 { 256 } else { 128 };
-        self.dispatch(kernel.rows_of([cols]).threads(threads), rows, &[x, &values, &scales, &cols])?;
+        self.for_each_row(kernel.threads(threads), rows, cols, &[x, &values, &scales, &cols])?;
         Ok(Prepared { values, scales })
     }
 

@@ -64,11 +64,11 @@ impl Program<'_> {
     pub(super) fn norm(&mut self, Norm { norm, x, out }: &Norm) -> Result<()> {
         let width = norm.weight.len();
         let args: &[&dyn Arg] = &[x, &ABSENT, &0.0, norm, &ABSENT, out, &width];
-        self.dispatch(kernel!("norm").rows_of([width]), x.len() / width, args)
+        self.for_each_row(kernel!("norm"), x.len() / width, width, args)
     }
 
     pub(super) fn add_norm(&mut self, op: &AddNorm) -> Result<()> {
-        self.dispatch(kernel!("norm").rows_of([op.sum.cols()]), op.sum.rows(), &[op, &op.sum.cols()])
+        self.for_each_row(kernel!("norm"), op.sum.rows(), op.sum.cols(), &[op, &op.sum.cols()])
     }
 
     pub(super) fn gather(&mut self, Gather { table, ids, out }: &Gather) -> Result<()> {
@@ -106,7 +106,7 @@ impl Program<'_> {
     pub(super) fn group_into(&mut self, edges: &Tensor, experts: usize, results: [&dyn Arg; 4]) -> Result<()> {
         let [offsets, tokens, row_experts, rows] = results;
         let args = [edges, offsets, tokens, row_experts, rows, &edges.len(), &edges.cols(), &experts];
-        let threads = if edges.len() > 16 * THREADS { self.limits().threads } else { THREADS };
+        let threads = self.limits().threads_for(edges.len().div_ceil(16), 1024);
         self.dispatch(kernel!("group").threads(threads), experts + 1, &args)
     }
 
@@ -128,8 +128,8 @@ impl Program<'_> {
         if k > MAX_EDGES {
             return Err(unsupported(format!("{k} edges per token, only {MAX_EDGES}")));
         }
-        let kernel = kernel!("combine", k.next_power_of_two().max(THREADS), is_rounded).rows_of([out.cols()]);
-        self.dispatch(kernel, out.rows(), &[y, rows, weights, out, &count, &out.cols(), &k])
+        let kernel = kernel!("combine", k.next_power_of_two().max(THREADS), is_rounded);
+        self.for_each_row(kernel, out.rows(), out.cols(), &[y, rows, weights, out, &count, &out.cols(), &k])
     }
 
     pub(super) fn angles(&mut self, Angles { positions, frequencies, scale, out }: &Angles) -> Result<()> {
@@ -139,12 +139,12 @@ impl Program<'_> {
 
     pub(super) fn route(&mut self, op: &Route) -> Result<()> {
         let logits = &op.logits;
-        let kernel = kernel!("route", expert_room(logits.cols())).threads(self.limits().subgroup.max(64));
+        let kernel = kernel!("route", expert_room(logits.cols())).threads(self.limits().threads_for(logits.cols(), 64));
         self.dispatch(kernel, logits.rows(), &[logits, &logits.cols(), op])
     }
 
     pub(super) fn sample(&mut self, Sample { logits, draws, ids }: &Sample) -> Result<()> {
-        let kernel = kernel!("sample").threads(self.limits().threads);
+        let kernel = kernel!("sample").threads(self.limits().threads_for(logits.cols().div_ceil(8), 1024));
         self.dispatch(kernel, logits.rows(), &[logits, draws, ids, &logits.cols()])
     }
 }
