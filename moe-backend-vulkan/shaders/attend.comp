@@ -7,8 +7,8 @@
 #include "attention.glsl"
 #include "attend_rows.glsl"
 
-layout(constant_id = 11) const bool HEAD_NORMS = false;
-layout(constant_id = 12) const bool BIASED = false;
+layout(constant_id = 12) const bool HEAD_NORMS = false;
+layout(constant_id = 13) const bool BIASED = false;
 
 const uint HEAD_STEPS = ((KEY_WIDTH > VALUE_WIDTH ? KEY_WIDTH : VALUE_WIDTH) + 31) / 32;
 

@@ -9,8 +9,10 @@
 layout(constant_id = 8) const uint HEADS = 4;
 // Threads that share a round's values for the same channels.
 layout(constant_id = 9) const uint SLICES = 8;
+// Whether there is more than one split.
+layout(constant_id = 10) const bool IS_SPLIT = false;
 // Whether one slot's key and value are in `vectors`, and not yet in the cache.
-layout(constant_id = 10) const bool HAS_NEW = false;
+layout(constant_id = 11) const bool HAS_NEW = false;
 
 const uint KEY_QUADS = (KEY_WIDTH + 3) / 4, VALUE_QUADS = (VALUE_WIDTH + 3) / 4;
 // Four threads score a key, so THREADS is 4 * PAGE.
@@ -18,7 +20,7 @@ const uint KEY_STEPS = (KEY_QUADS + 3) / 4, KEY_BATCH = KEY_STEPS < 8 ? KEY_STEP
 const bool HAS_WHOLE_BATCHES = KEY_QUADS % (4 * KEY_BATCH) == 0;
 const uint VALUE_BATCH = PAGE / SLICES < 8 ? PAGE / SLICES : 8;
 
-uint splits = next_uint();
+uint given_splits = next_uint(), splits = IS_SPLIT ? given_splits : 1;
 Ptr partials = next_ptr(), counters = next_ptr();
 
 uint unit = workgroup / splits, split = workgroup % splits;
@@ -177,7 +179,7 @@ void join_shares() {
 
 // Sets `shares`. Joining them takes longer than a second round.
 bool has_share(uint rounds) {
-    shares = rounds <= 2 ? 1 : min(rounds, splits);
+    shares = !IS_SPLIT || rounds <= 2 ? 1 : min(rounds, splits);
     return split < shares;
 }
 
@@ -195,6 +197,6 @@ void attend(uint rounds) {
         weigh(score_key(), 1);
         add_values();
     }
-    write_sums(shares == 1);
-    if (shares > 1 && arrives_last(counters, unit, shares)) join_shares();
+    write_sums(!IS_SPLIT || shares == 1);
+    if (IS_SPLIT && shares > 1 && arrives_last(counters, unit, shares)) join_shares();
 }

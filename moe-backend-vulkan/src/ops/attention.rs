@@ -23,6 +23,8 @@ const TILE_CHANNELS: usize = 128;
 /// Pages are shared out until there are this many workgroups, or this many shares.
 const ENOUGH_WORKGROUPS: usize = 256;
 const MAX_SHARES: usize = 32;
+/// So many take one workgroup no longer than joining their shares would.
+const FEW_ROUNDS: usize = 4;
 
 const _: () = assert!(THREADS == 4 * PAGE_TOKENS && ENOUGH_WORKGROUPS <= COUNTERS && MAX_SHARES <= PAGE_TOKENS);
 
@@ -183,9 +185,11 @@ impl Program<'_> {
         let heads = (2..=most).rev().find(fits).unwrap_or(1);
 
         let units = op.q.rows() / heads;
-        let splits = (ENOUGH_WORKGROUPS / units.max(1)).min(rounds).clamp(1, MAX_SHARES);
+        let wanted = if rounds > FEW_ROUNDS { ENOUGH_WORKGROUPS / units.max(1) } else { 1 };
+        let splits = wanted.min(rounds).clamp(1, MAX_SHARES);
         let partials = self.scratch(if splits > 1 { op.q.rows() * splits * (value_quads + 1) * 4 } else { 0 })?;
-        let constants = [key_width, value_width, stride, heads, slices].map(|constant| constant as u32);
+        let constants =
+            [key_width, value_width, stride, heads, slices, usize::from(splits > 1)].map(|constant| constant as u32);
         kernel.constants = [&[cache_code(&op.keys)], &constants[..], &kernel.constants].concat();
         let common: &[&dyn Arg] = &[op, &splits, &partials, &self.counters()?];
         self.dispatch(kernel.rows_of(widths(op)), units * splits, &[common, args].concat())
