@@ -32,7 +32,10 @@ pub enum Error {
         what: String,
     },
     /// An allocation that the device refused.
-    #[error("out of memory on {device} while allocating {bytes} bytes; use smaller weights or a shorter context")]
+    #[error(
+        "out of memory on {device} while allocating {bytes} bytes; use smaller weights or a shorter context, \
+         or offload experts with a lower --device-memory (for the host, --memory)"
+    )]
     OutOfMemory {
         /// The device's name.
         device: String,
