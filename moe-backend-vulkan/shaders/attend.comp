@@ -14,6 +14,7 @@ const uint HEAD_STEPS = ((KEY_WIDTH > VALUE_WIDTH ? KEY_WIDTH : VALUE_WIDTH) + 3
 
 #include "norm.glsl"
 #include "head.glsl"
+#include "sequence.glsl"
 
 Ptr raw_queries = next_ptr(), new_keys = next_ptr(), new_values = next_ptr(), slots = next_ptr();
 Rotary rotary = next_rotary();
@@ -51,11 +52,6 @@ void rotate_and_store() {
     }
 }
 
-void fill_vectors() {
-    if (HAS_NEW) rotate_and_store();
-    else load_queries();
-}
-
 bool counts(uint place) { return first_position + place - span.x <= span.y - span.x; }
 
 void begin_round(uint round) {
@@ -83,5 +79,8 @@ void main() {
     uint rounds = span.y / PAGE - span.x / PAGE + 1;
     if (!has_share(rounds)) return;
     if (span.x >= PAGE) next_page = page_of(sequence, span.x / PAGE + split);
+    load_round(split);
+    if (HAS_NEW) rotate_and_store();
+    else load_queries();
     attend(rounds);
 }

@@ -12,6 +12,7 @@ layout(constant_id = 5) const uint OWN_QUADS = 1;
 layout(constant_id = 6) const uint TOKENS = 1;
 
 const uint QUADS = TEAM * OWN_QUADS, COLUMNS = THREADS / TEAM;
+const uint LOADS = (TOKENS * QUADS + THREADS - 1) / THREADS, VALUE_LOADS = (TOKENS + TEAM - 1) / TEAM;
 
 Ptr queries = next_ptr(), keys = next_ptr(), values = next_ptr(), decays = next_ptr(), strengths = next_ptr();
 Ptr result = next_ptr();
@@ -20,29 +21,40 @@ uint key_heads = next_uint(), heads = next_uint(), width = next_uint(), value_wi
 uint parts = ceil_div(value_width, COLUMNS), head = workgroup / parts % heads;
 uint first_column = workgroup % parts * COLUMNS, column = first_column + thread / TEAM, lane = thread % TEAM;
 
-shared vec4 staged_queries[TOKENS * QUADS], staged_keys[TOKENS * QUADS];
-shared float staged_values[TOKENS * COLUMNS];
+shared vec4 staged_queries[LOADS * THREADS], staged_keys[LOADS * THREADS];
+shared float staged_values[VALUE_LOADS * THREADS];
 // Each row's decay and strength.
 shared vec2 staged_gates[TOKENS];
 
-void stage(uint first, uint count) {
+// The next rows, on their way.
+vec4 held_queries[LOADS], held_keys[LOADS];
+float held_values[VALUE_LOADS];
+vec2 held_gates;
+
+// Rows past the run's end repeat its last.
+void load_rows(Run run, uint done) {
+    UNROLLED(i, LOADS) {
+        uint index = i * THREADS + thread, row = run.first + min(done + index / QUADS, run.count - 1);
+        row = row * key_heads + head / (heads / key_heads);
+        held_queries[i] = load4(row_of(queries, row, width), index % QUADS, width);
+        held_keys[i] = load4(row_of(keys, row, width), index % QUADS, width);
+    }
+    UNROLLED(i, VALUE_LOADS) {
+        uint index = i * THREADS + thread, row = (run.first + min(done + index / COLUMNS, run.count - 1)) * heads + head;
+        held_values[i] = load(values, row * value_width + min(first_column + index % COLUMNS, value_width - 1));
+    }
+    uint row = (run.first + min(done + thread % TOKENS, run.count - 1)) * heads + head;
+    held_gates = vec2(load(decays, row), load(strengths, row));
+}
+
+void stage_rows() {
     barrier();
-    UNROLLED(round, (TOKENS * QUADS + THREADS - 1) / THREADS) {
-        uint i = min(round * THREADS + thread, count * QUADS - 1);
-        uint row = (first + i / QUADS) * key_heads + head / (heads / key_heads);
-        vec4 query = load4(row_of(queries, row, width), i % QUADS, width);
-        vec4 key = load4(row_of(keys, row, width), i % QUADS, width);
-        if (i != round * THREADS + thread) continue;
-        staged_queries[i] = query;
-        staged_keys[i] = key;
+    UNROLLED(i, LOADS) {
+        staged_queries[i * THREADS + thread] = held_queries[i];
+        staged_keys[i * THREADS + thread] = held_keys[i];
     }
-    STRIDED(i, count * COLUMNS) {
-        uint row = (first + i / COLUMNS) * heads + head;
-        staged_values[i] = load(values, row * value_width + min(first_column + i % COLUMNS, value_width - 1));
-    }
-    STRIDED(i, count) {
-        staged_gates[i] = vec2(load(decays, (first + i) * heads + head), load(strengths, (first + i) * heads + head));
-    }
+    UNROLLED(i, VALUE_LOADS) staged_values[i * THREADS + thread] = held_values[i];
+    if (thread < TOKENS) staged_gates[thread] = held_gates;
     barrier();
 }
 
@@ -55,13 +67,15 @@ uint state_index(uint quad, uint i) {
 void main() {
     Run run = run_of(workgroup / parts / heads);
     if (run.count == 0) return;
+    load_rows(run, 0);
     vec4 state[OWN_QUADS];
     UNROLLED(quad, OWN_QUADS) UNROLLED(i, 4) {
         state[quad][i] = run.state == 0 || state_index(quad, i) == NONE ? 0 : remembered(run, state_index(quad, i));
     }
     for (uint done = 0; done < run.count; done += TOKENS) {
         uint count = min(TOKENS, run.count - done);
-        stage(run.first + done, count);
+        stage_rows();
+        load_rows(run, done + TOKENS);
         for (uint token = 0; token < count; token++) {
             vec4 key[OWN_QUADS], recalled = vec4(0), answer = vec4(0);
             vec2 gates = staged_gates[token];

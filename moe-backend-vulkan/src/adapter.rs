@@ -90,6 +90,20 @@ pub struct Adapter {
     pub problem: Option<String>,
 }
 
+impl Adapter {
+    /// The place of the best of those that are usable and [verified](Self::is_verified).
+    pub fn best_verified(adapters: &[Self]) -> Option<usize> {
+        let suited =
+            adapters.iter().enumerate().filter(|(_, adapter)| adapter.is_verified && adapter.problem.is_none());
+        Some(suited.min_by_key(|(_, adapter)| adapter.rank())?.0)
+    }
+
+    /// Lower is better.
+    fn rank(&self) -> impl Ord {
+        (self.problem.is_some(), self.kind, Reverse(self.memory))
+    }
+}
+
 /// What kernels are chosen and sized by.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Limits {
@@ -155,9 +169,8 @@ pub(crate) fn open(options: Options) -> Result<(Context, Limits, Adapter)> {
 }
 
 fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize> {
-    let rank =
-        |&index: &usize| (adapters[index].problem.is_some(), adapters[index].kind, Reverse(adapters[index].memory));
-    let index = index.or_else(|| (0..adapters.len()).min_by_key(rank)).ok_or_else(no_driver)?;
+    let best = || (0..adapters.len()).min_by_key(|&index| adapters[index].rank());
+    let index = index.or_else(best).ok_or_else(no_driver)?;
     match adapters.get(index) {
         None => Err(Error::Device(format!("there is no Vulkan device {index}: {} found, from 0", adapters.len()))),
         Some(Adapter { name, problem: Some(problem), .. }) => {
@@ -307,6 +320,15 @@ mod tests {
             cooperative_matrices: false,
             problem,
         }
+    }
+
+    #[test]
+    fn only_a_usable_verified_device_is_taken_unasked() {
+        let verified = |memory, problem| Adapter { is_verified: true, ..adapter(Kind::Discrete, memory, problem) };
+        let others =
+            [adapter(Kind::Software, 64, None), adapter(Kind::Discrete, 48, None), verified(24, Some("it is old"))];
+        assert_eq!(Adapter::best_verified(&others), None);
+        assert_eq!(Adapter::best_verified(&[&others[..], &[verified(8, None), verified(11, None)]].concat()), Some(4));
     }
 
     #[test]

@@ -3,7 +3,6 @@
 
 #include "team.glsl"
 #include "handoff.glsl"
-#include "sequence.glsl"
 
 // At most four.
 layout(constant_id = 8) const uint HEADS = 4;
@@ -38,8 +37,7 @@ uvec4 held_keys[KEY_BATCH], held_values[VALUE_BATCH];
 // Each has a component, or an element, for each head.
 vec4 best, totals, sums[HEADS];
 
-// The kernel defines these. All threads call the first two, and the rest ask about one of the round's keys.
-void fill_vectors();
+// The kernel defines these. All threads call the first, and the rest ask about one of that round's keys.
 void begin_round(uint round);
 bool counts(uint place);
 // If a key counts and is neither stored nor new, it is zeros.
@@ -71,6 +69,13 @@ void load_values(uint first) {
         held_values[i] = uvec4(0);
         if (is_stored(place)) held_values[i] = cached_bits(row_at(values, VALUE_STRIDE, place), value_quad, VALUE_WIDTH);
     }
+}
+
+// Asks for a round's first keys and values, and does not wait for them.
+void load_round(uint round) {
+    begin_round(round);
+    load_keys(0);
+    load_values(0);
 }
 
 // The score of the thread's key for head `thread % 4`.
@@ -183,17 +188,12 @@ bool has_share(uint rounds) {
     return split < shares;
 }
 
-// The first keys and values are on their way while the queries are made.
+// The kernel has loaded round `split`, and then filled `vectors`.
 void attend(uint rounds) {
     start_sums();
-    ROLLED for (uint round = split; round < max(rounds, 1); round += shares) {
-        begin_round(round);
-        load_keys(0);
-        load_values(0);
-        if (round == split) {
-            fill_vectors();
-            barrier();
-        }
+    barrier();
+    for (uint round = split; round < rounds; round += shares) {
+        if (round > split) load_round(round);
         weigh(score_key(), 1);
         add_values();
     }

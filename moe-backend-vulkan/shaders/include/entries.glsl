@@ -11,6 +11,8 @@ uint visible(Entries entries, uint position) {
     return min(min(position, NONE - 1) + 1, entries.table_width * PAGE) / entries.ratio;
 }
 
+CacheRow entry_at(Ptr cache, uint width, uint slot) { return cache_row(cache, 1, width, slot / PAGE, 0, slot % PAGE); }
+
 // The slot of a visible entry, or ZEROS.
 uint entry_slot(Entries entries, uint sequence, uint entry) {
     uint last = (entry + 1) * entries.ratio - 1, each = PAGE / entries.stride;

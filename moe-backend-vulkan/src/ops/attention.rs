@@ -7,6 +7,7 @@ use moe_core::{
 
 use super::few_tokens::is_same;
 use crate::{
+    adapter::Limits,
     error::unsupported,
     matrices::Matrices,
     pipeline::{Kernel, THREADS, kernel},
@@ -17,14 +18,11 @@ use crate::{
 const TEAM: usize = 32;
 /// The widest head, for which a workgroup still has a thread per four channels.
 const MAX_WIDTH: usize = 4 * THREADS;
-/// Queries in a tile of the kernel on cooperative matrices, and the most channels of values that it sums.
-const TILE_QUERIES: usize = 128;
-const TILE_CHANNELS: usize = 128;
 /// Pages are shared out until there are this many workgroups, or this many shares.
 const ENOUGH_WORKGROUPS: usize = 256;
 const MAX_SHARES: usize = 32;
-/// So many take one workgroup no longer than joining their shares would.
-const FEW_ROUNDS: usize = 4;
+/// One workgroup goes through keys of this many channels, a page of each, in less time than joining shares takes.
+const FEW_CHANNELS: usize = 192;
 
 const _: () = assert!(THREADS == 4 * PAGE_TOKENS && ENOUGH_WORKGROUPS <= COUNTERS && MAX_SHARES <= PAGE_TOKENS);
 
@@ -80,6 +78,45 @@ fn widths(Attention { keys, values, out, .. }: &Attention) -> [usize; 3] {
     [keys.cols(), out.cols(), values.as_ref().unwrap_or(keys).cols()]
 }
 
+/// How the kernels of `attend_tiles.glsl` cut up an attention.
+pub(super) struct Tiles {
+    pub side: usize,
+    /// Of the channels of values.
+    pub parts: usize,
+    threads: usize,
+    constants: [usize; 9],
+}
+
+impl Tiles {
+    /// In a workgroup.
+    pub const QUERIES: usize = 128;
+
+    /// If they can run it.
+    pub fn of(op: &Attention, limits: Limits) -> Option<Self> {
+        let Matrices { side, is_mapped } = limits.matrices?;
+        let ([key_width, value_width, stride], cache, is_latent) =
+            (widths(op), cache_code(&op.keys), op.values.is_none());
+        if cache == 0 || !widths(op).iter().all(|width| width.is_multiple_of(side) && *width <= MAX_WIDTH) {
+            return None;
+        }
+        // A subgroup has registers for the sums of eight fragments, and for the scores of four.
+        let channels = (1..=8).rev().map(|count| count * side).find(|&part| value_width.is_multiple_of(part))?;
+        let key_bytes = 2 * key_width + 16 + if is_latent { 0 } else { 2 * channels + 16 };
+        let other_bytes = Self::QUERIES * (4 * side + 16) + if is_latent { 1088 } else { 32 };
+        let keys = [4 * side, 2 * side, side]
+            .into_iter()
+            .find(|keys| keys * key_bytes + other_bytes <= limits.shared_bytes)?;
+        let constants =
+            [cache as usize, key_width, value_width, stride, side, is_mapped.into(), keys, channels, is_latent.into()];
+        let threads = Some(Self::QUERIES / side * limits.subgroup).filter(|&threads| threads <= limits.threads)?;
+        Some(Self { side, parts: value_width / channels, threads, constants })
+    }
+
+    pub fn kernel(&self, kernel: Kernel) -> Kernel {
+        Kernel { threads: self.threads, constants: self.constants.map(|constant| constant as u32).into(), ..kernel }
+    }
+}
+
 impl Program<'_> {
     pub(super) fn rope(&mut self, Rope { rotary, x, out }: &Rope) -> Result<()> {
         self.finish_heads([Some(Heads(x, out)), None, None], None, Some(rotary), None)
@@ -122,20 +159,11 @@ impl Program<'_> {
     }
 
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let ([key_width, value_width, stride], limits) = (widths(op), self.limits());
         let (sequences, cache_heads) = (op.sequences.pages.rows(), op.keys.shape()[2]);
         let is_prefill = op.q.shape()[0] >= 4 * sequences.max(4);
-        let tile = limits.matrices.filter(|_| is_prefill && cache_code(&op.keys) != 0);
-        let Some((Matrices { side, is_mapped }, [keys, channels])) =
-            tile.and_then(|matrices| Some((matrices, round_size(op, matrices.side, limits.shared_bytes)?)))
-        else {
-            return self.attend(None, op);
-        };
-        let cache = cache_code(&op.keys);
-        let kernel = kernel!("attend_matrix", cache, key_width, value_width, stride, side, is_mapped, keys, channels);
-        let slots = op.q.rows() / cache_heads / TILE_QUERIES + sequences + 1;
-        let workgroups = slots * cache_heads * (value_width / channels);
-        self.dispatch(kernel.threads(TILE_QUERIES / side * limits.subgroup), workgroups, &[op])
+        let Some(tiles) = Tiles::of(op, self.limits()).filter(|_| is_prefill) else { return self.attend(None, op) };
+        let slots = op.q.rows() / cache_heads / Tiles::QUERIES + sequences + 1;
+        self.dispatch(tiles.kernel(kernel!("attend_matrix")), slots * cache_heads * tiles.parts, &[op])
     }
 
     pub(super) fn biased_attention(&mut self, BiasedAttention { attention, bias }: &BiasedAttention) -> Result<()> {
@@ -185,7 +213,7 @@ impl Program<'_> {
         let heads = (2..=most).rev().find(fits).unwrap_or(1);
 
         let units = op.q.rows() / heads;
-        let wanted = if rounds > FEW_ROUNDS { ENOUGH_WORKGROUPS / units.max(1) } else { 1 };
+        let wanted = if rounds * key_width > FEW_CHANNELS { ENOUGH_WORKGROUPS / units.max(1) } else { 1 };
         let splits = wanted.min(rounds).clamp(1, MAX_SHARES);
         let partials = self.scratch(if splits > 1 { op.q.rows() * splits * (value_quads + 1) * 4 } else { 0 })?;
         let constants =
@@ -194,15 +222,4 @@ impl Program<'_> {
         let common: &[&dyn Arg] = &[op, &splits, &partials, &self.counters()?];
         self.dispatch(kernel.rows_of(widths(op)), units * splits, &[common, args].concat())
     }
-}
-
-/// The keys and the channels of values that the kernel on cooperative matrices can stage at a time, if any.
-fn round_size(op: &Attention, side: usize, shared_bytes: usize) -> Option<[usize; 2]> {
-    let [key_width, value_width, _] = widths(op);
-    let channels =
-        (side..=TILE_CHANNELS).rev().find(|&part| part.is_multiple_of(side) && value_width.is_multiple_of(part))?;
-    let fits =
-        |keys: &usize| keys * (2 * (key_width + channels) + 32) + TILE_QUERIES * (4 * side + 16) + 16 <= shared_bytes;
-    let is_whole = widths(op).iter().all(|width| width.is_multiple_of(side));
-    [4 * side, 2 * side, side].into_iter().find(fits).filter(|_| is_whole).map(|keys| [keys, channels])
 }

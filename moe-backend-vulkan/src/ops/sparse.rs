@@ -5,7 +5,7 @@ use moe_core::{
     op::{Attention, Entries, Recent, Scoring, SelectEntries, Span, SparseAttention},
 };
 
-use super::attention::cache_code;
+use super::attention::{Tiles, cache_code};
 use crate::{
     pipeline::{THREADS, kernel},
     program::{Arg, Args, Program},
@@ -13,8 +13,12 @@ use crate::{
 
 /// The most scores that exist at a time: 128 MiB. Longer batches go in parts.
 const MAX_SCORES: usize = 32 << 20;
-/// The most heads that a thread scores at a time.
-const HEAD_BATCH: usize = 8;
+/// The `ENTRIES` and `TEAMS` of `score_entries.comp`, and its largest `OWN_HEADS`.
+const ENTRIES: usize = 128;
+const TEAMS: usize = THREADS / 32;
+const OWN_HEADS: usize = 8;
+/// From this many rows on, cooperative matrices fill the device without sharing out a row's keys.
+const MANY_ROWS: usize = 8;
 
 /// The `Entries` of `entries.glsl`: a cache with its page table.
 struct Paged<'a>(&'a Entries, &'a Tensor);
@@ -56,9 +60,9 @@ impl Program<'_> {
             let count = rows_each.min(rows - first);
             let common: &[&dyn Arg] = &[&paged, positions, &ranks, &first, &scored, &k];
             self.dispatch(
-                kernel!("score_entries", cache_code(&entries.cache), heads.div_ceil(4).min(HEAD_BATCH))
+                kernel!("score_entries", cache_code(&entries.cache), heads.div_ceil(TEAMS).min(OWN_HEADS))
                     .rows_of([width]),
-                count * scored.div_ceil(THREADS / 4),
+                count * scored.div_ceil(ENTRIES),
                 &[common, &[q, weights, &sequences.starts, &sequences.pages.rows(), &heads, &width]].concat(),
             )?;
             self.dispatch(kernel!("select_entries"), count, &[common, &[ids]].concat())?;
@@ -81,12 +85,18 @@ impl Program<'_> {
         let latest = recent.as_ref().map(|Recent { entries, pages, window: _ }| Paged(entries, pages));
         let window =
             recent.as_ref().zip(latest.as_ref()).map_or(0, |(recent, latest)| recent.window.min(latest.room()));
-        let rounds = chosen_each.unwrap_or(paged.room()).div_ceil(PAGE_TOKENS) + window.div_ceil(PAGE_TOKENS);
-        self.attend_rows(
-            kernel!("attend_sparse"),
-            &attention,
-            rounds,
-            &[&paged, &latest, chosen, &chosen_each, &window],
-        )
+        let listing: &[&dyn Arg] = &[&paged, &latest, chosen, &chosen_each, &window];
+        let [rows, heads] = [0, 1].map(|axis| q.shape()[axis]);
+        match Tiles::of(&attention, self.limits()).filter(|tiles| rows >= MANY_ROWS && heads >= tiles.side) {
+            Some(tiles) => {
+                let each = (heads.next_multiple_of(tiles.side) * tiles.parts).div_ceil(Tiles::QUERIES);
+                let args = [&[&attention as &dyn Arg], listing].concat();
+                self.dispatch(tiles.kernel(kernel!("attend_sparse_matrix")), rows * each, &args)
+            }
+            None => {
+                let rounds = chosen_each.unwrap_or(paged.room()).div_ceil(PAGE_TOKENS) + window.div_ceil(PAGE_TOKENS);
+                self.attend_rows(kernel!("attend_sparse"), &attention, rounds, listing)
+            }
+        }
     }
 }
