@@ -4,7 +4,7 @@ use std::{env, sync::Arc, thread::available_parallelism};
 
 use anyhow::{Context, Result};
 use moe_backend_cuda::{Cuda, Nccl};
-use moe_backend_vulkan::{Adapter, Vulkan};
+use moe_backend_vulkan::{Adapter, Kind, Vulkan};
 use moe_core::{Device, Fabric};
 use moe_parallel::Ranks;
 
@@ -40,22 +40,21 @@ impl BackendName {
     pub fn open(self, threads: usize) -> Result<Backend> {
         let on_host = |device| Backend { device, step_tokens: 512, uses_host_memory: true, free_memory: None };
         Ok(match self {
-            Self::Auto if has_cuda() => return Self::Cuda.open(threads),
-            Self::Auto | Self::Cpu => on_host(moe_backend_cpu::Cpu::device(threads)?),
+            Self::Auto => match Cuda::adapters().ok().and_then(|adapters| adapters.into_iter().next()) {
+                Some(first) if first.problem.is_none() => Self::Cuda.open(threads)?,
+                // Only NVIDIA's driver is verified, so no other machine pays for loading Vulkan's.
+                Some(_) if let Some(index) = verified_vulkan_device() => open_vulkan(Some(index))?,
+                _ => Self::Cpu.open(threads)?,
+            },
+            Self::Cpu => on_host(moe_backend_cpu::Cpu::device(threads)?),
             Self::Cuda => {
                 let (device, free) = Cuda::device_and_free_memory(cuda_ordinal()?)?;
                 Backend { device, step_tokens: 4096, uses_host_memory: false, free_memory: Some(free) }
             }
-            Self::Vulkan => {
-                Backend { device: open_vulkan()?, step_tokens: 2048, uses_host_memory: false, free_memory: None }
-            }
+            Self::Vulkan => open_vulkan(asked_vulkan_device()?)?,
             Self::Reference => on_host(moe_conformance::Reference::device()),
         })
     }
-}
-
-fn has_cuda() -> bool {
-    Cuda::adapters().is_ok_and(|adapters| adapters.first().is_some_and(|first| first.problem.is_none()))
 }
 
 /// The ranks on a machine take its GPUs in turn.
@@ -82,11 +81,23 @@ pub fn direct_fabric(device: &Device, ranks: &Ranks, is_wanted: bool) -> Result<
     Ok(Some(Arc::new(Nccl::join(device, invitation, ranks.me(), ranks.size())?)))
 }
 
-fn open_vulkan() -> Result<Device> {
+fn asked_vulkan_device() -> Result<Option<usize>> {
     let chosen = env::var_os("MOE_VULKAN_DEVICE").filter(|index| !index.is_empty());
     let index = chosen.map(|index| index.to_string_lossy().parse()).transpose();
-    let index = index.context("MOE_VULKAN_DEVICE must be a number that `moe-cli devices` lists")?;
-    Ok(Vulkan::device(moe_backend_vulkan::Options { index, validate: false })?)
+    index.context("MOE_VULKAN_DEVICE must be a number that `moe-cli devices` lists")
+}
+
+fn verified_vulkan_device() -> Option<usize> {
+    Adapter::best_verified(&Vulkan::adapters().ok()?)
+}
+
+fn open_vulkan(index: Option<usize>) -> Result<Backend> {
+    let (device, adapter) = Vulkan::open(moe_backend_vulkan::Options { index, validate: false })?;
+    // A driver resets a GPU whose step takes seconds, so slower ones get shorter steps.
+    let step_tokens = if adapter.kind == Kind::Discrete && adapter.cooperative_matrices { 4096 } else { 512 };
+    // Software is not held to the heap that it claims.
+    let free_memory = (adapter.kind != Kind::Software).then_some(adapter.free_memory.unwrap_or(adapter.memory));
+    Ok(Backend { device, step_tokens, uses_host_memory: false, free_memory })
 }
 
 /// A device, or a backend's reason for having none.
