@@ -5,6 +5,7 @@ mod peft;
 
 use std::{collections::HashMap, sync::Arc};
 
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub(crate) use layout::check_target;
 use moe_core::{Format, HostMatrix};
 use moe_models::{Checkpoint, Param, Storage, WeightSource, checkpoint, spec::ParamId};
@@ -61,6 +62,16 @@ impl Adapter {
     }
 }
 
+/// The bytes of `values` in a 16-bit type, converted many at a time.
+fn rounded<T: bytemuck::Pod>(values: &[f32]) -> Vec<u8>
+where
+    [T]: HalfFloatSliceExt,
+{
+    let mut halves = vec![T::zeroed(); values.len()];
+    halves.convert_from_f32_slice(values);
+    bytemuck::cast_slice(&halves).to_vec()
+}
+
 struct Adapted {
     base: Box<dyn WeightSource>,
     adapter: Adapter,
@@ -78,7 +89,15 @@ impl WeightSource for Adapted {
             if let Some(Factors { a, b, scale }) = self.adapter.factors.get(&(param.id, index)) {
                 general_mat_mul(*scale, b, a, 1.0, &mut values);
             }
-            checkpoint::as_floats(param, &HostMatrix::from_f32(values.view())?, self.storage.format(param))
+            let values = values.as_slice().expect("a decoded matrix is row-major");
+            let format = self.storage.format(param);
+            let codes = match format {
+                Format::Bf16 => rounded::<bf16>(values),
+                Format::F16 => rounded::<f16>(values),
+                _ => bytemuck::cast_slice(values).to_vec(),
+            };
+            // This only checks that every value fits.
+            checkpoint::as_floats(param, &HostMatrix::new(format, param.shape, codes.into(), <_>::default())?, format)
         };
         matrices.into_par_iter().enumerate().map(adapt).collect()
     }
