@@ -7,7 +7,8 @@ use moe_core::{
     description::{Registry, Strategy},
 };
 use moe_models::{
-    Checkpoint, Config, Model, ModelSpec, Param, WeightSource, checkpoint, family,
+    Checkpoint, Config, Model, ModelSpec, Param, WeightSource, checkpoint,
+    family::{self, Family, Names},
     spec::{Choice, Described, LayerSpec, OwnParam, ParamId, Part, Strategies},
 };
 use serde_json::{Value, json};
@@ -139,6 +140,9 @@ fn new_model(recipe: &Recipe, vocabulary: &Vocabulary) -> Result<(Config, ModelS
         config.0.entry("num_key_value_heads").or_insert(heads);
     }
     let spec = family::spec(&config).map_err(|error| Error::in_table("model", error))?;
+    if matches!(Family::of(&config)?.names, Names::None) {
+        return Err(Error::recipe("model.model_type", "this family has no checkpoints, so it could not be saved"));
+    }
 
     // A family reads a key if nonsense under it makes a difference.
     let is_read = |key: &String| {

@@ -39,7 +39,7 @@ fn each_mistake_is_named_and_leaves_the_folder_empty() {
     };
     let new = "stepz=1 steps steps=0 steps=many optimizer.lr=1 optimizer.method=sgd optimizer.betas=[0.9,1] \
                optimizer.rate=-1 schedule.warmup=50 version=2 model.hiden_size=8 model.num_experts_per_tok=5 \
-               model.model_type=gpt2 model.vocab_size=100 model.max_position_embeddings=8 moe.router.kind=best \
+               model.model_type=gpt2 model.preset=glam model.vocab_size=100 model.max_position_embeddings=8 moe.router.kind=best \
                moe.router={kind=switch} moe.expert_dropout=1 moe.balancers=[{kind='aux_loss',coef=1}] \
                trained=expert frozen=* data.context=2000 data.held_out=1 lora.rank=2";
     let mut messages: Vec<_> = new.split(' ').map(|it| try_out("tiny", &format!("{SMALL} {it}"), None)).collect();
