@@ -563,7 +563,9 @@ struct Factor {
 };
 
 constexpr u32 FLOAT_TILE = 64;
-constexpr u32 FLOAT_THREADS = 128;
+constexpr u32 WIDE_FLOAT_TILE = 128;
+// Floats that one line of a tile takes in one of four stages of shared memory.
+constexpr u32 FLOAT_PITCH = 36;
 
 // `out` is `[rows, cols]`. `offsets` groups its rows, and each group has its own `right`, `group_len` values apart.
 // With `is_outer`, it groups the summed axis instead, and `out` has a matrix for each of `splits` parts of each group.
@@ -642,6 +644,7 @@ struct RowAttentionParams {
     u32 span_size;
     SpanKind span;
     float scale;
+    bool rounds;
 };
 
 struct CrossEntropyParams {

@@ -2,6 +2,14 @@
 #include "float_product.cuh"
 #include "row_attention.cuh"
 
+DEVICE u32 warp_in_grid() { return blockIdx.x * (blockDim.x / WARP) + warp_id(); }
+
+DEVICE float warp_dot(const float* a, const float* b, u32 len) {
+    float sum = 0.0f;
+    FOR_EACH_IN_WARP (i, len) sum += a[i] * b[i];
+    return warp_reduce(sum, Sum());
+}
+
 KERNEL(sum_parts, PartsParams, 1024) {
     begin();
     FOR_EACH_IN_GRID (i, p.len) {

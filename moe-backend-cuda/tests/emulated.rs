@@ -59,6 +59,7 @@ fn specialized_ops_match_on_long_sequences() {
 
 #[test]
 fn training_steps_match_the_reference() {
+    shapes::wide_float_products(&open(HOPPER).unwrap(), 1);
     shapes::training(&open(HOPPER).unwrap(), "gradients/mixtral/weights", &moe_learn::Settings::default(), 1);
 }
 

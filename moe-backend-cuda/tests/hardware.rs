@@ -87,3 +87,8 @@ fn training() {
         }
     });
 }
+
+#[test]
+fn wide_float_products() {
+    on_gpu(|device| shapes::wide_float_products(device, SCALE));
+}

@@ -32,6 +32,10 @@ fn factor(tensor: &Tensor, is_deep: bool) -> Factor {
     Factor { values: address(tensor), pitch: tensor.cols() as u32, is_deep }
 }
 
+fn tile_grid(blocks: u32, tile: u32) -> Grid {
+    Grid::new(blocks, 2 * tile).with_shared(4 * (tile * FLOAT_PITCH) as usize * size_of::<f32>())
+}
+
 fn warp_for_each(count: usize) -> Grid {
     const WARPS: u32 = 8;
     Grid::new((count as u32).div_ceil(WARPS), WARPS * WARP)
@@ -54,7 +58,7 @@ fn gate(op::Gating { activation, limit, up_offset }: op::Gating, [gate, up, out]
 }
 
 fn attention(op: &op::RowAttention) -> RowAttentionParams {
-    let op::RowAttention { q, keys, values, visible, scoring, bias: _, precision: _, out } = op;
+    let op::RowAttention { q, keys, values, visible, scoring, bias: _, precision, out } = op;
     let (Visible::Own(starts) | Visible::Listed(starts), (span, span_size)) = (visible, span_params(scoring.span));
     RowAttentionParams {
         q: address(q),
@@ -72,6 +76,7 @@ fn attention(op: &op::RowAttention) -> RowAttentionParams {
         span_size,
         span,
         scale: scoring.scale,
+        rounds: *precision == Precision::Fast,
         ..Default::default()
     }
 }
@@ -103,7 +108,8 @@ impl Builder {
             }
             Training::NormGrad(op) => self.norm_grad(op),
             Training::RowAttention(op) => {
-                self.launch(kernel("attend_by_query"), warp_for_each(op.q.rows()), attention(op))
+                let params = attention(op);
+                self.attend_rows("attend_by_query", [params.heads, params.value_width], params);
             }
             Training::RowAttentionGrad(op) => self.row_attention_grad(op),
             Training::CrossEntropy(op::CrossEntropy { logits, targets, scale, losses, d_logits }) => {
@@ -138,9 +144,22 @@ impl Builder {
         self.launch((Module::Training, "sum_parts"), Grid::over(out.len()), params);
     }
 
-    fn tiles(&mut self, row_tiles: u32, params: FloatProductParams) {
-        let grid = Grid::new(row_tiles.saturating_mul(params.cols.div_ceil(FLOAT_TILE)), FLOAT_THREADS);
-        self.launch((Module::Training, "float_product"), grid, params);
+    /// `row_tiles` counts the tiles of a size that cover the result's rows.
+    fn tiles(&mut self, row_tiles: impl Fn(u32) -> u32, params: FloatProductParams) {
+        let blocks = |tile| row_tiles(tile).saturating_mul(params.cols.div_ceil(tile));
+        let are_wide_ones_full = 3 * blocks(WIDE_FLOAT_TILE) <= blocks(FLOAT_TILE);
+        let (name, tile) =
+            match params.rounds && are_wide_ones_full && blocks(WIDE_FLOAT_TILE) >= self.limits.multiprocessors {
+                true => ("wide_float_product", WIDE_FLOAT_TILE),
+                false => ("float_product", FLOAT_TILE),
+            };
+        self.launch((Module::Training, name), tile_grid(blocks(tile), tile), params);
+    }
+
+    /// A block for each tile of the rows and channels of each head of `[T, heads, width]`.
+    fn attend_rows(&mut self, name: &'static str, [heads, width]: [u32; 2], params: RowAttentionParams) {
+        let blocks = [params.tokens.div_ceil(FLOAT_TILE) * heads, width.div_ceil(FLOAT_TILE), 1];
+        self.launch((Module::Training, name), Grid { blocks, ..tile_grid(0, FLOAT_TILE) }, params);
     }
 
     fn float_product(&mut self, op::Product { x, weight, is_transposed, offsets, plus, precision, out }: &op::Product) {
@@ -161,7 +180,7 @@ impl Builder {
             rounds: *precision == Precision::Fast,
         };
         // Each group may end in a partial tile.
-        self.tiles(rows.div_ceil(FLOAT_TILE) + offsets.as_ref().map_or(0, |_| rows.min(groups as u32)), params);
+        self.tiles(|tile| rows.div_ceil(tile) + offsets.as_ref().map_or(0, |_| rows.min(groups as u32)), params);
     }
 
     fn outer_product(&mut self, op::OuterProduct { a, b, offsets, precision, out }: &op::OuterProduct) {
@@ -186,7 +205,7 @@ impl Builder {
             rounds,
             ..Default::default()
         };
-        self.tiles(row_tiles * splits, FloatProductParams { is_outer: true, ..params });
+        self.tiles(|tile| groups * splits * rows.div_ceil(tile), FloatProductParams { is_outer: true, ..params });
         if splits > 1 {
             self.sum_parts(parts, splits, 0, out);
         }
@@ -203,10 +222,10 @@ impl Builder {
 
     fn row_attention_grad(&mut self, op: &op::RowAttentionGrad) {
         let op::RowAttentionGrad { attention: forward, d_out, d_q, d_keys, d_values, d_sinks, d_bias: _ } = op;
-        let ([queries, keys], summaries) = ([d_q.rows(), d_keys.rows()], self.reserve(8 * d_q.rows()));
+        let summaries = self.reserve(8 * d_q.rows());
         let [d_out, d_q, d_keys, d_values, d_sinks] = [d_out, d_q, d_keys, d_values, d_sinks].map(address);
         let params = RowAttentionParams { d_out, d_q, d_keys, d_values, d_sinks, summaries, ..attention(forward) };
-        self.launch((Module::Training, "attend_by_query"), warp_for_each(queries), params);
-        self.launch((Module::Training, "attend_by_key"), warp_for_each(keys), params);
+        self.attend_rows("attend_by_query", [params.heads, params.width], params);
+        self.attend_rows("attend_by_key", [params.key_heads, params.width.max(params.value_width)], params);
     }
 }

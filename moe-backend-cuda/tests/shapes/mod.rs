@@ -13,7 +13,7 @@ use moe_core::{
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 pub use specialized::*;
-pub use training::training;
+pub use training::*;
 
 /// Two roundings to bfloat16 in each of a few products, against the largest output.
 const FAST: f32 = 1.5e-2;

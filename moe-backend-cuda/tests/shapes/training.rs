@@ -1,4 +1,4 @@
-//! Whole optimiser steps, whose passes replay as graphs.
+//! Whole optimiser steps, whose passes replay as graphs, and the products that only training has.
 
 use std::path::Path;
 
@@ -6,6 +6,8 @@ use moe_conformance::Reference;
 use moe_core::{Cx, Device, balancer::AuxLoss};
 use moe_learn::{Learner, Rates, Row, Settings};
 use moe_models::Checkpoint;
+
+use super::{FAST, compare};
 
 /// Each step's loss and gradient norm follow from all that the steps before did.
 pub fn training(device: &Device, fixture: &str, settings: &Settings, scale: usize) {
@@ -24,4 +26,23 @@ pub fn training(device: &Device, fixture: &str, settings: &Settings, scale: usiz
     let is_close = found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= 1e-3 * expected);
     assert!(is_close, "{fixture}: {found:?} is not {expected:?}");
     assert!(scale == 1 || train(device) == found, "{fixture}: a second run differs");
+}
+
+/// Products with enough tiles to get the wide ones, in all three orientations.
+pub fn wide_float_products(device: &Device, scale: usize) {
+    let (rows, width) = (750 + 250 * scale, 128 * scale - 8);
+    for is_transposed in [false, true] {
+        compare(device, "wide product", FAST, |cx, data| {
+            let weight = data.random(&if is_transposed { [3, 40, width] } else { [3, width, 40] })?;
+            let (offsets, plus) = (data.ids(&[4], [0, 130, 131, rows - 5])?, data.random(&[rows, width])?);
+            cx.product(&data.random(&[rows, 40])?, &weight, is_transposed, Some(&offsets), Some(plus))
+        });
+    }
+    compare(device, "wide outer product", FAST, |cx, data| {
+        cx.outer_product(
+            &data.random(&[50, width])?,
+            &data.random(&[50, width])?,
+            Some(&data.ids(&[4], [0, 7, 7, 48])?),
+        )
+    });
 }

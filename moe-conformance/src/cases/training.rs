@@ -85,9 +85,9 @@ fn outer_product(suite: &mut Suite, precision: Precision, [experts, rows, output
 fn attention(suite: &mut Suite, precision: Precision) {
     let layouts: [(&[u32], [usize; 4], Span); 5] = [
         (&[0], [1, 1, 4, 4], Span::Causal),
-        (&[0, 1, 1, 6], [2, 2, 3, 5], Span::Causal),
-        (&[0, 70, 75], [4, 2, 32, 32], Span::Causal),
-        (&[0, 3, 60], [2, 1, 72, 40], Span::Window(9)),
+        (&[0, 1, 1, 6], [4, 2, 3, 5], Span::Causal),
+        (&[0, 135, 140], [2, 1, 32, 32], Span::Causal),
+        (&[0, 3, 80], [2, 1, 72, 40], Span::Window(9)),
         (&[0, 55], [1, 1, 16, 16], Span::Chunk(20)),
     ];
     for (index, (starts, [heads, key_heads, width, value_width], span)) in layouts.into_iter().enumerate() {

@@ -120,10 +120,12 @@ fn choose(probabilities: &Array2<f32>, pools: &[Vec<usize>], k: f64, width: usiz
     let (mut edges, mut taken) = (Array2::from_elem((tokens, width), NONE), vec![0; tokens]);
     for pool in pools {
         let mut room = vec![capacity(pool.len(), k, experts); experts];
-        let mut pairs: Vec<_> =
-            pool.iter().flat_map(|&token| (0..experts).map(move |expert| [token, expert])).collect();
-        pairs.sort_by(|&a, &b| best_first(probabilities[a], probabilities[b]));
-        for [token, expert] in pairs {
+        // The bits of probabilities are in their order, and whole numbers sort fastest. `max` turns NaN into zero.
+        let rank = |(place, probability): (u64, &f32)| u64::from(!probability.max(0.0).abs().to_bits()) << 32 | place;
+        let mut pairs: Vec<_> = (0..).zip(pool.iter().flat_map(|&token| probabilities.row(token))).map(rank).collect();
+        pairs.sort_unstable();
+        for place in pairs.into_iter().map(|pair| pair as u32 as usize) {
+            let (token, expert) = (pool[place / experts], place % experts);
             if room[expert] > 0 && taken[token] < width {
                 edges[[token, taken[token]]] = expert as u32;
                 room[expert] -= 1;
