@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use crate::LayerReport;
 
-/// Below this [evenness](LayerReport::evenness) a layer has collapsed. Sound models have layers at 0.5, where a few
-/// experts serve every token.
+/// Below this [evenness](LayerReport::evenness) a layer has collapsed. A sound one in which a few experts serve every
+/// token, as in Granite, comes down to about 0.55.
 const COLLAPSED: f64 = 0.35;
 /// From this evenness on, a layer without dead experts counts as balanced.
 const BALANCED: f64 = 0.9;
@@ -24,7 +24,7 @@ pub enum Balance {
     Balanced,
     /// Some experts get far more tokens than others, but most are in use.
     Uneven,
-    /// Some layer sends nearly all tokens to the same few experts.
+    /// Some layer sends nearly all tokens to the same few experts, or leaves half of them idle.
     Collapsed,
 }
 
@@ -48,7 +48,9 @@ impl Verdict {
             let headline = "The text is too short to tell whether routing has collapsed.".into();
             return Self { balance: Balance::Unknown, headline, detail: format!("Give at least {tokens} tokens.") };
         }
-        let collapsed: Vec<_> = layers.iter().filter(|layer| layer.evenness < COLLAPSED).map(|at| at.layer).collect();
+        let has_collapsed =
+            |layer: &&LayerReport| layer.evenness < COLLAPSED || 2 * layer.dead_experts.len() >= experts;
+        let collapsed: Vec<_> = layers.iter().filter(has_collapsed).map(|layer| layer.layer).collect();
         let dead: usize = layers.iter().map(|layer| layer.dead_experts.len()).sum();
         let overloaded: usize = layers.iter().map(|layer| layer.overloaded_experts.len()).sum();
         let (balance, headline) = match collapsed[..] {

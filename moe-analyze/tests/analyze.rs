@@ -159,6 +159,8 @@ fn collapse_is_judged_for_each_layer_and_only_on_enough_text() {
     assert_close(&[layer.max_violation, layer.load_variance, layer.evenness, layer.reuse], &[1.0, 1.0, 0.0, 1.0]);
     assert!(layer.overloaded_experts.is_empty(), "twice the mean is not above it");
     assert_eq!(report(dictated(1), exact(8), &[&[3, 3, 1]]).layers[0].overloaded_experts, [3]);
+    let half_idle = report(dictated(1), exact(64), &[&[0, 1].repeat(32)]);
+    assert_eq!((half_idle.layers[0].evenness, half_idle.verdict.balance), (0.5, Balance::Collapsed));
     assert_eq!(judge(&[10], 31).verdict.balance, Balance::Unknown);
     assert_eq!(judge(&[10, 20, 10, 30], 10).verdict.balance, Balance::Uneven);
 

@@ -107,7 +107,7 @@ impl<'a> Pruning<'a> {
 
     /// Writes the new or empty `folder`, and returns the size of its weights.
     ///
-    /// Weights keep their bytes, quantised or not. Only those of a GGUF file become floats.
+    /// Weights keep the bytes of the source's files, quantised or not. Only those of a GGUF file become floats.
     pub fn write(&self, kept: &'a Kept, folder: &Path, progress: &Progress) -> Result<u64> {
         let (source, config, weights) = (self.source, &self.config, &self.weights(kept));
         Ok(match source.folder().is_dir() {

@@ -64,7 +64,7 @@ function drawMap({ label, note, ratio }) {
   const square = (layer, place, expert) => {
     const value = ratio(layer, expert);
     const strength = Math.min(1, Math.abs(Math.log2(value)) / 2);
-    const colour = layer.load[expert] ? `color-mix(in oklab, var(${value > 1 ? "--hot" : "--cold"}) ${percent(strength)}, var(--well))` : "var(--ink)";
+    const colour = layer.load[expert] ? `color-mix(in oklab, var(${value > 1 ? "--hot" : "--cold"}) ${percent(strength)}, var(--well))` : "var(--soft)";
     const tip = () => `Layer ${layer.layer}, expert ${expert}\n${count(layer.load[expert])} tokens\n${label}: ${isFinite(value) ? `${value.toFixed(2)}×` : "alone"}`;
     return svg("rect", { ...cell(place, expert), style: `fill: ${colour}`, tip, onclick: () => choose(place, expert) });
   };
@@ -72,13 +72,13 @@ function drawMap({ label, note, ratio }) {
     layer.load.map((_, expert) => square(layer, place, expert)),
     place % Math.ceil(13 / size.height) ? [] : caption(left - 7, top + (place + 0.5) * size.height + 3, "end", layer.layer),
   ]);
-  const step = 2 ** Math.max(0, Math.ceil(Math.log2(22 / size.width)));
+  const step = 2 ** Math.max(0, Math.ceil(Math.log2((experts > 100 ? 34 : 22) / size.width)));
   const heads = layers[0].load.map((_, expert) => (expert % step ? [] : caption(left + (expert + 0.5) * size.width - gap / 2, 11, "middle", expert)));
   const cursor = svg("rect", { class: "cursor", id: "cursor", ...cell(chosen.place, chosen.expert) });
   const frame = { viewBox: `0 0 816 ${top + layers.length * size.height}`, "shape-rendering": gap ? "auto" : "crispEdges" };
   fill("map", svg("svg", frame, ...rows, heads, cursor));
   fill("map-note", `Rows are layers, columns experts. ${note}`);
-  const dead = layers.some((layer) => layer.dead_experts.length) ? [html("span", { style: "color: var(--ink)" }, "■"), "dead"] : [];
+  const dead = layers.some((layer) => layer.dead_experts.length) ? [html("span", { style: "color: var(--soft)" }, "■"), "dead"] : [];
   fill("scale", dead, html("span", {}, "¼×"), html("i"), "4×");
 }
 

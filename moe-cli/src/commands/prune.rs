@@ -58,6 +58,8 @@ pub struct Prune {
 enum Criterion {
     /// Its routing weight times the length of its output, averaged over its tokens
     Reap,
+    /// The same, summed over its tokens, so that a rare expert counts for less
+    Total,
     /// How many tokens it gets
     Frequency,
     /// Nothing; it needs no calibration
@@ -68,6 +70,9 @@ impl Prune {
     pub fn execute(self) -> Result<()> {
         if self.criterion != Criterion::Random && self.calibration.is_empty() && self.tokens.is_none() {
             return Err(Usage("prune needs --calibration FILE, a text like those that the model will see").into());
+        }
+        if self.options.adapter.is_some() {
+            return Err(Usage("prune copies the model's own weights; `merge` the adapter first").into());
         }
         let texts = self.calibration.iter().map(|path| Corpus::open(path)).collect::<Result<Vec<_>>>()?;
         require_unused(&self.output)?;
@@ -133,6 +138,7 @@ impl Prune {
             unreached.extend((saliency.frequency(layer, expert) == 0).then_some((layer, expert)));
             match self.criterion {
                 Criterion::Frequency => saliency.frequency(layer, expert) as f64,
+                Criterion::Total => saliency.reap(layer, expert) * saliency.frequency(layer, expert) as f64,
                 _ => saliency.reap(layer, expert),
             }
         });

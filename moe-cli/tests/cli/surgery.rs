@@ -12,10 +12,11 @@ fn each_criterion_keeps_the_experts_that_transformers_ranks_highest() {
     let cli = with_texts();
     let expected: Value = serde_json::from_slice(&std::fs::read(fixture("routing/gpt_oss.json")).unwrap()).unwrap();
     let tokens = expected["tokens"].to_string().replace(['[', ']'], "");
-    for (criterion, key) in [("reap", "reap"), ("frequency", "load")] {
+    for (criterion, keys) in [("reap", &["reap"][..]), ("frequency", &["load"]), ("total", &["reap", "load"])] {
         let best = |layer: &Value| {
+            let score = |expert: usize| keys.iter().map(|key| layer[key][expert].as_f64().unwrap()).product::<f64>();
             let mut experts = [0, 1, 2, 3];
-            experts.sort_by(|&a, &b| layer[key][b].as_f64().partial_cmp(&layer[key][a].as_f64()).unwrap());
+            experts.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
             json!([experts[0].min(experts[1]), experts[0].max(experts[1])])
         };
         let words =
@@ -63,6 +64,7 @@ fn each_mistake_is_named_and_leaves_no_folder() {
         &cli,
         &[
             "prune MODEL --keep 3 -o out",
+            "prune MODEL --keep 3 --calibration prose --adapter lora -o out",
             "prune MODEL --keep 5 --calibration prose -o out",
             "prune MODEL --keep 1 --calibration prose -o out",
             "prune MODEL --keep 3 --calibration absent -o out",

@@ -102,6 +102,11 @@ fn plain_config(config: &Config, float: Format) -> Result<Config> {
     if let Some(Value::Object(text)) = keys.shift_remove("text_config") {
         keys.retain(|key, _| !["architectures", "auto_map", "vision_config"].contains(&key.as_str()));
         keys.extend(text.into_iter().filter(|(_, value)| !value.is_null()));
+        // Transformers knows Kimi's text model only by the architecture that it has.
+        if keys.get("model_type").is_some_and(|name| name == "kimi_k2") {
+            keys.insert("model_type".into(), "deepseek_v3".into());
+            keys.shift_remove("auto_map");
+        }
     }
     keys.retain(|key, _| !["quantization_config", "expert_dtype"].contains(&key.as_str()));
     // The second is the only spelling that older readers know.
