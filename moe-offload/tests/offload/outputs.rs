@@ -58,6 +58,22 @@ fn so_do_converted_checkpoints_and_gguf_files() {
 }
 
 #[test]
+fn so_do_gguf_block_types_which_the_cpu_repacks() {
+    const Q8_0: u32 = 8;
+    // The fixtures are bfloat16. Read as blocks, the same bytes are other weights, and finite ones.
+    let mut file = fs::read(fixture("gguf/qwen3_moe.gguf")).unwrap();
+    for name in [b"blk.0.ffn_gate_exps.weight".as_slice(), b"blk.1.ffn_up_exps.weight"] {
+        let after_name = file.windows(name.len()).position(|bytes| bytes == name).unwrap() + name.len();
+        file[after_name + size_of::<u32>() + 3 * size_of::<u64>()..][..4].copy_from_slice(&Q8_0.to_le_bytes());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("blocks.gguf"), file).unwrap();
+    let checkpoint = open(&folder.path().join("blocks.gguf"));
+    assert!(checkpoint.storage.listed.values().any(|format| matches!(format, moe_core::Format::Gguf(_))));
+    assert_same_bits(&checkpoint);
+}
+
+#[test]
 fn so_do_experts_that_weigh_their_input_when_a_token_has_many() {
     let mut checkpoint = open(&fixture("llama4_text"));
     checkpoint.spec.set_experts_per_token(3).unwrap();
