@@ -10,13 +10,14 @@ use crate::{backends::BackendName, output::note};
 pub fn with_quantizer<T>(
     recipe: Recipe,
     text: Option<String>,
+    memory: u64,
     convert: impl FnOnce(&(dyn Quantizer + 'static)) -> moe_models::Result<T>,
 ) -> Result<T> {
     if recipe == Recipe::Q8 && text.is_none() {
         return Ok(convert(&Nearest)?);
     }
     // Always the CPU: it needs no copy of the stored weights, which may be too large for the device that will run them.
-    let quantizer = Calibrated::new(BackendName::Cpu.open(rayon::current_num_threads())?.device, text);
+    let quantizer = Calibrated::new(BackendName::Cpu.open(rayon::current_num_threads())?.device, text).within(memory);
     let converted = convert(&quantizer)?;
     let unreached = quantizer.unreached();
     if !unreached.is_empty() {

@@ -26,6 +26,13 @@ pub struct MemoryOptions {
     routing_trace: Option<PathBuf>,
 }
 
+impl MemoryOptions {
+    /// The budget of the process.
+    pub fn host(&self) -> u64 {
+        self.memory.unwrap_or_else(free_memory)
+    }
+}
+
 /// The memory that a command's models share.
 pub struct Budgets {
     options: MemoryOptions,
@@ -33,15 +40,17 @@ pub struct Budgets {
     whole: Budget,
     /// By the models so far, on the host and on the device.
     claimed: Cell<[u64; 2]>,
+    context: Cell<Option<usize>>,
 }
 
 impl Budgets {
     pub fn new(options: MemoryOptions, backend: &Backend) -> Self {
+        let host = options.host();
         // The driver takes some for kernels and graphs as they are first used.
-        let free_on_device = backend.free_memory.map_or(u64::MAX / 2, |free| free - free / 16);
+        let free_on_device = backend.free_memory.map_or(host, |free| free - free / 16);
         let device = (!backend.uses_host_memory).then(|| options.device_memory.unwrap_or(free_on_device));
-        let whole = Budget::new(options.memory.unwrap_or_else(free_memory), device);
-        Self { options, whole, claimed: Cell::default() }
+        let whole = Budget::new(host, device);
+        Self { options, whole, claimed: Cell::default(), context: Cell::default() }
     }
 
     /// Whether either was given on the command line.
@@ -59,6 +68,11 @@ impl Budgets {
         self.whole.device.unwrap_or(self.whole.host)
     }
 
+    /// Says about how many tokens the attention cache of each model will hold.
+    pub fn expect_context(&self, tokens: usize) {
+        self.context.set(Some(tokens));
+    }
+
     pub fn trace(&self) -> Result<Option<TraceReader>> {
         Ok(self.options.routing_trace.as_deref().map(TraceReader::open).transpose()?)
     }
@@ -66,7 +80,8 @@ impl Budgets {
     /// Fits a model beside those that have been placed, and says how if it is offloaded.
     pub fn place(&self, spec: &ModelSpec, storage: &Storage, settings: Settings) -> Result<Placement> {
         let [on_host, on_device] = self.claimed.get();
-        let budget = Budget { taken: self.whole.taken + on_host, device_taken: on_device, ..self.whole };
+        let (taken, context) = (self.whole.taken + on_host, self.context.get());
+        let budget = Budget { taken, device_taken: on_device, context, ..self.whole };
         let placement = match Placement::new(spec, storage, settings, budget) {
             Err(error @ Error::TooSmall { memory, .. }) => return self.refuse(&error, memory, settings),
             other => other?,
@@ -91,7 +106,7 @@ impl Budgets {
 }
 
 /// What this process could still take: of the machine's memory, and of that of any container or cgroup that it is in.
-pub fn free_memory() -> u64 {
+fn free_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
     let own = sysinfo::get_current_pid().ok();

@@ -116,7 +116,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 16))]
     step_tokens: Option<usize>,
     #[command(flatten)]
-    memory: MemoryOptions,
+    pub memory: MemoryOptions,
     /// Lowers every composite op to primitives
     #[arg(long, hide = true)]
     no_fusion: bool,
@@ -177,7 +177,7 @@ impl ModelOptions {
             // Calibration sees the model as it was published, so one conversion serves every setting.
             let cache = quantize::cache_folder()?;
             let convert = |quantizer: &_| quantize::cached(checkpoint, recipe, quantizer, &cache, &bars.progress());
-            checkpoint = with_quantizer(recipe, None, convert)?;
+            checkpoint = with_quantizer(recipe, None, self.memory.host(), convert)?;
         }
         checkpoint.spec = spec;
         let is_exact = self.precision.map_or(self.kv == Kv::F32, |products| products == Products::Exact);

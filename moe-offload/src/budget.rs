@@ -14,12 +14,14 @@ use crate::{
 };
 
 const MIB: u64 = 1 << 20;
-/// A model counts as fitting if it leaves room for a context of this many tokens.
+/// Unless a context is expected, a model counts as fitting if it leaves room for one of this many tokens.
 const AMPLE_CONTEXT: usize = 4096;
 /// The smallest budget has room for this many.
 const LEAST_CONTEXT: usize = 512;
 /// And for steps of this many rows.
 const LEAST_STEP: usize = 16;
+/// Steps get no shorter than this for the sake of an expected context, which may be an overestimate.
+const SHORT_STEP: usize = 64;
 /// One is computed while the next is read.
 pub(crate) const FEWEST_SLOTS: usize = 2;
 
@@ -34,13 +36,15 @@ pub struct Budget {
     pub device: Option<u64>,
     /// How much of that is promised to something else.
     pub device_taken: u64,
+    /// The tokens that the attention cache is expected to hold, if that is known.
+    pub context: Option<usize>,
 }
 
 impl Budget {
     /// A budget for this process as it is now.
     pub fn new(host: u64, device: Option<u64>) -> Self {
         // Coarse, so that the smallest budget is the same from run to run.
-        Self { host, taken: process_bytes().next_multiple_of(32 * MIB), device, device_taken: 0 }
+        Self { host, taken: process_bytes().next_multiple_of(32 * MIB), device, device_taken: 0, context: None }
     }
 }
 
@@ -94,12 +98,12 @@ impl Placement {
 
     fn on_host(needs: &Needs, asked: Settings, budget: Budget) -> Result<Self> {
         let (base, room) = (needs.program() + needs.fixed, budget.host_room());
-        let offloads = needs.can_offload() && base + needs.routed + ample(needs, &asked) > room;
+        let offloads = needs.can_offload() && base + needs.routed + budget.ample(needs, &asked) > room;
         // Two more for an expert that is being rearranged.
         let weights = base + if offloads { (FEWEST_SLOTS as u64 + 2) * needs.slot } else { needs.routed };
         budget.require_host(weights.min(base + needs.routed) + least(needs))?;
         let room = room.saturating_sub(weights);
-        let step_tokens = largest_step(needs, &asked, room, if offloads { 0.75 } else { 1.0 });
+        let step_tokens = budget.largest_step(needs, &asked, room, if offloads { 0.75 } else { 1.0 });
         let cache_bytes = room.saturating_sub(needs.steps(step_tokens)).max(needs.context(LEAST_CONTEXT));
         let mut settings = Settings { step_tokens, cache_bytes: cache_bytes.min(asked.cache_bytes), ..asked };
         let offload = offloads.then(|| {
@@ -115,17 +119,18 @@ impl Placement {
 
     fn on_device(needs: &Needs, asked: Settings, budget: Budget, device: u64) -> Result<Self> {
         let (all, whole, device) = (needs.fixed + needs.routed, device, device.saturating_sub(budget.device_taken));
-        let offloads = needs.can_offload() && all + ample(needs, &asked) > device;
+        let offloads = needs.can_offload() && all + budget.ample(needs, &asked) > device;
         // The experts of one copy may still be in use while the next is made.
         let weights = if offloads { all.min(needs.fixed + 2 * STAGED as u64 * needs.slot) } else { all };
         require(Memory::Device, whole, budget.device_taken + weights + least(needs))?;
         let room = device - weights;
-        let step_tokens = largest_step(needs, &asked, room, if offloads { 0.25 } else { 1.0 });
+        let step_tokens = budget.largest_step(needs, &asked, room, if offloads { 0.25 } else { 1.0 });
         let room = room - needs.steps(step_tokens);
         // What the attention cache may grow to is lost to the experts, so it gets more only if it has a stated size.
         let share = match asked.cache_bytes {
             _ if !offloads => room,
-            u64::MAX => needs.context(AMPLE_CONTEXT).clamp(room / 8, room / 2),
+            u64::MAX if budget.context.is_some() => budget.cache(needs, &asked).clamp(room / 8, room),
+            u64::MAX => budget.cache(needs, &asked).clamp(room / 8, room / 2),
             _ => room / 2,
         };
         let cache_bytes = share.max(needs.context(LEAST_CONTEXT));
@@ -171,6 +176,27 @@ impl Budget {
         self.host.saturating_sub(self.taken + margin(self.host))
     }
 
+    /// What the attention cache should be able to grow to.
+    fn cache(&self, needs: &Needs, asked: &Settings) -> u64 {
+        needs.context(self.context.unwrap_or(AMPLE_CONTEXT)).min(asked.cache_bytes).max(needs.context(LEAST_CONTEXT))
+    }
+
+    /// That, and steps as they were asked for.
+    fn ample(&self, needs: &Needs, asked: &Settings) -> u64 {
+        needs.steps(asked.step_tokens.max(LEAST_STEP)) + self.cache(needs, asked)
+    }
+
+    /// Halves the step until it takes at most a `share` of what `room` has beyond the least, and leaves enough for an
+    /// expected context.
+    fn largest_step(&self, needs: &Needs, asked: &Settings, room: u64, share: f64) -> usize {
+        let mut allowed = needs.steps(LEAST_STEP) + (room.saturating_sub(least(needs)) as f64 * share) as u64;
+        if self.context.is_some() {
+            allowed = allowed.min(room.saturating_sub(self.cache(needs, asked)).max(needs.steps(SHORT_STEP)));
+        }
+        let mut halves = std::iter::successors(Some(asked.step_tokens), |rows| Some((rows / 2).max(LEAST_STEP)));
+        halves.find(|&rows| needs.steps(rows) <= allowed).expect("the least step is allowed")
+    }
+
     fn require_host(&self, bytes: u64) -> Result<()> {
         // The margin grows with the budget, by far less than a half.
         let bare = self.taken + bytes;
@@ -183,22 +209,9 @@ fn require(memory: Memory, budget: u64, bytes: u64) -> Result<()> {
     if budget >= smallest { Ok(()) } else { Err(Error::TooSmall { memory, budget, smallest }) }
 }
 
-/// What steps and the attention cache take, if they are as they were asked for.
-fn ample(needs: &Needs, asked: &Settings) -> u64 {
-    needs.steps(asked.step_tokens.max(LEAST_STEP))
-        + needs.context(AMPLE_CONTEXT).min(asked.cache_bytes).max(needs.context(LEAST_CONTEXT))
-}
-
-/// The least that they can do with.
+/// The least that steps and the attention cache can do with.
 fn least(needs: &Needs) -> u64 {
     needs.steps(LEAST_STEP) + needs.context(LEAST_CONTEXT)
-}
-
-/// Halves the step until it takes at most a `share` of what `room` has beyond the least.
-fn largest_step(needs: &Needs, asked: &Settings, room: u64, share: f64) -> usize {
-    let allowed = needs.steps(LEAST_STEP) + (room.saturating_sub(least(needs)) as f64 * share) as u64;
-    let mut halves = std::iter::successors(Some(asked.step_tokens), |rows| Some((rows / 2).max(LEAST_STEP)));
-    halves.find(|&rows| needs.steps(rows) <= allowed).expect("the least step is allowed")
 }
 
 /// Prints as the command line takes it.

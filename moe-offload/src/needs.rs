@@ -57,7 +57,7 @@ impl<'a> Needs<'a> {
         PROGRAM_BYTES + TOKENIZER_BYTES * self.spec.vocabulary as u64
     }
 
-    /// The attention cache of one sequence of up to `tokens`.
+    /// The attention cache of `tokens`, or of one whole context if that is less.
     pub fn context(&self, tokens: usize) -> u64 {
         // A source text has its pages in the same cache.
         let pages =

@@ -1,8 +1,9 @@
 //! The token sequences that calibration runs on.
 
-use moe_core::{Cx, Device};
+use moe_core::Device;
 use moe_engine::{Engine, Event, Request, Runner, Sampling, Settings};
-use moe_models::{Checkpoint, Error, Message, Model, Progress, Result, Tokenizer, text::Spellings};
+use moe_models::{Checkpoint, Error, Message, Progress, Result, Tokenizer, text::Spellings};
+use moe_offload::{Budget, Loader, Placement};
 use serde_json::{Map, Value};
 
 /// One a line, with `\n` for a line break. `> ` marks a user's turn; the rest are openings of documents.
@@ -23,6 +24,7 @@ pub fn sequences(
     device: &Device,
     source: &Checkpoint,
     text: Option<&str>,
+    memory: Option<u64>,
     progress: &Progress,
 ) -> Result<Vec<Vec<u32>>> {
     let tokenizer = source.tokenizer()?;
@@ -37,8 +39,8 @@ pub fn sequences(
         None => Ok(vec![(index * source.spec.vocabulary / lines.len()) as u32]),
     };
     let prompts = lines.iter().enumerate().map(prompt).collect::<Result<_>>()?;
-    let model = Model::load(&Cx::new(device.clone()), &source.spec, &*source.weights)?;
-    let written = continuations(device, model, prompts, progress);
+    let written =
+        writer(device, source, lines.len(), memory).and_then(|runner| Ok(continuations(runner, prompts, progress)?));
     sequences.extend(written.map_err(|error| Error::Text(format!("cannot write calibration text: {error}")))?);
     Ok(sequences)
 }
@@ -76,16 +78,27 @@ fn encode(tokenizer: &Tokenizer, line: &str) -> Result<Vec<u32>> {
         .or_else(|_| tokenizer.encode(&format!("{question}\n\n"), Spellings::Literal))
 }
 
+/// A runner for `count` sequences at once. Each of its steps needs nearly every weight.
+fn writer(device: &Device, source: &Checkpoint, count: usize, memory: Option<u64>) -> moe_offload::Result<Runner> {
+    let settings = Settings { max_sequences: count, ..Settings::default() };
+    let place = |memory| {
+        let budget = Budget { context: Some(count * WRITTEN_TOKENS), ..Budget::new(memory, None) };
+        Placement::new(&source.spec, &source.storage, settings, budget).ok()
+    };
+    let load = |placement| Loader::new(&source.spec, &*source.weights, device.clone()).load(&placement);
+    // Whatever cannot be offloaded can still be paged in and out.
+    let offloaded = memory.and_then(place).filter(|placement| placement.offload.is_some());
+    offloaded.and_then(|placement| load(placement).ok()).map_or_else(|| load(Placement::resident(settings)), Ok)
+}
+
 /// Each prompt with what the model writes after it, drawn from its whole distribution with fixed seeds.
 fn continuations(
-    device: &Device,
-    model: Model,
+    runner: Runner,
     mut sequences: Vec<Vec<u32>>,
     progress: &Progress,
 ) -> moe_engine::Result<Vec<Vec<u32>>> {
-    let length = WRITTEN_TOKENS.min(model.spec().context).max(2);
-    let settings = Settings { max_sequences: sequences.len(), ..Settings::default() };
-    let mut engine = Engine::new(Runner::new(device.clone(), model, settings)?, None, Vec::new());
+    let length = WRITTEN_TOKENS.min(runner.spec().context).max(2);
+    let mut engine = Engine::new(runner, None, Vec::new());
     let (mut ids, mut done, mut total) = (Vec::new(), 0, 0);
     for (seed, prompt) in sequences.iter_mut().enumerate() {
         prompt.truncate(length - 1);

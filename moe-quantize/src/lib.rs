@@ -50,13 +50,20 @@ pub struct Unreached {
 pub struct Calibrated {
     device: Device,
     text: Option<String>,
+    memory: Option<u64>,
     unreached: Mutex<Vec<Unreached>>,
 }
 
 impl Calibrated {
     /// Forward passes run on `device`, and the rest on rayon's threads. The result does not depend on their number.
     pub fn new(device: Device, text: Option<String>) -> Self {
-        Self { device, text, unreached: Mutex::default() }
+        Self { device, text, memory: None, unreached: Mutex::default() }
+    }
+
+    /// The same, but it offloads experts while the model writes, if the process would otherwise take more than `memory`.
+    /// `device` must be the CPU. The result is the same.
+    pub fn within(self, memory: u64) -> Self {
+        Self { memory: Some(memory), ..self }
     }
 
     /// The experts that the last conversion never reached.
@@ -72,7 +79,7 @@ impl Quantizer for Calibrated {
     }
 
     fn calibrate(&self, source: &Checkpoint, output: &Output, progress: &Progress) -> Result<()> {
-        let sequences = corpus::sequences(&self.device, source, self.text.as_deref(), progress)?;
+        let sequences = corpus::sequences(&self.device, source, self.text.as_deref(), self.memory, progress)?;
         let unreached = pass::run(&self.device, source, &sequences, output)?;
         *self.unreached.lock().unwrap_or_else(PoisonError::into_inner) = unreached;
         Ok(())

@@ -76,6 +76,7 @@ impl Eval {
         let is_recorded = replay.is_none_or(|replay| replay.tokens()[..replay.context()].starts_with(tokens));
         ensure!(is_recorded, "the trace does not start with these tokens; record them with `analyze --tokens`");
         let host = self.options.host_for(&self.model, None)?;
+        host.budgets.expect_context(tokens.len().max(self.source_tokens.as_ref().map_or(0, |TokenIds(ids)| ids.len())));
         let mut runner = self.runner(&host, &self.options.checkpoint(&self.model)?, replay)?;
         let start = self.source_tokens.as_ref().map(|TokenIds(source)| runner.encode(source)).transpose()?;
         let logprobs = score::logprobs_after(&mut runner, start.unwrap_or_default(), tokens)?;
@@ -96,6 +97,7 @@ impl Eval {
             (tokens, start_token) = (tokenizer.encode(&text, Spellings::Literal)?, tokenizer.start_token()?);
         }
         let context = self.context.or(replay.map(Replay::context)).unwrap_or(CONTEXT);
+        host.budgets.expect_context(context);
         let chunking = Chunking { context, max_chunks: self.chunks.unwrap_or(usize::MAX), start_token };
         replay.map_or(Ok(()), |replay| require_recorded(replay, &tokens, chunking))?;
         let mut runner = self.runner(&host, &checkpoint, replay)?;

@@ -97,7 +97,7 @@ impl Quantize {
         let bars = Bars::default();
         let mut source = self.options.source(&self.model)?;
         self.options.adjust(&mut source.spec)?;
-        with_quantizer(recipe, text, |quantizer| {
+        with_quantizer(recipe, text, self.options.memory.host(), |quantizer| {
             quantize::export(&source, recipe, quantizer, &self.output, &bars.progress())
         })?;
         drop(bars);

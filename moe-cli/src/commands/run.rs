@@ -106,6 +106,7 @@ impl Run {
         let prompt = self.prompt()?;
         let host = self.options.host_for(&self.model, None)?;
         let host = Host { settings: Settings { speculation: !self.no_speculation, ..host.settings }, ..host };
+        self.likely_context(&prompt).inspect(|&tokens| host.budgets.expect_context(tokens));
         let checkpoint = self.options.checkpoint(&self.model)?;
         let mut engine = self.parallel.engine(&host, &checkpoint)?;
         let recommended = Sampling::recommended(&checkpoint.generation);
@@ -132,6 +133,18 @@ impl Run {
             }
         };
         self.answer(&mut engine, sampling, prompt).map(drop)
+    }
+
+    /// The tokens of the prompt and its answer. Memory is shared out before the tokenizer is loaded.
+    fn likely_context(&self, prompt: &Prompt) -> Option<usize> {
+        // Little text has fewer bytes to a token, and few templates or answers are longer.
+        let (token_bytes, template, answer) = (2, 256, 1024);
+        let prompt = match prompt {
+            Prompt::Text(text) => (text.len() + self.system.as_ref().map_or(0, String::len)) / token_bytes + template,
+            Prompt::Tokens(ids) => ids.len(),
+            Prompt::Chat => return None,
+        };
+        Some(prompt.saturating_add(self.max_tokens.unwrap_or(answer)))
     }
 
     fn has_sampling_filters(&self) -> bool {

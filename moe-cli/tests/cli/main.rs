@@ -5,6 +5,7 @@ mod basics;
 mod devices;
 mod gguf;
 mod hub;
+mod memory;
 #[cfg(unix)]
 mod parallel;
 mod quantize;

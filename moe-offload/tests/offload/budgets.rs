@@ -15,7 +15,7 @@ fn preset(name: &str) -> (ModelSpec, Storage) {
 
 fn place((spec, storage): &(ModelSpec, Storage), host: u64, device: Option<u64>) -> Result<Placement> {
     let settings = Settings { step_tokens: if device.is_some() { 4096 } else { 512 }, ..Settings::default() };
-    Placement::new(spec, storage, settings, Budget { host, taken: 32 * MIB, device, device_taken: 0 })
+    Placement::new(spec, storage, settings, Budget { host, taken: 32 * MIB, device, device_taken: 0, context: None })
 }
 
 #[test]
@@ -60,6 +60,18 @@ fn the_budget_that_a_refusal_names_is_the_smallest_that_works() {
             assert!(named == memory && with(smallest).is_ok() && with(smallest - 1).is_err());
         }
     }
+}
+
+#[test]
+fn an_expected_context_decides_whether_a_model_fits_and_comes_before_long_steps() {
+    let (spec, storage) = preset("granite-3.1-1b-a400m");
+    let place = |host, tokens| {
+        let budget = Budget { host, taken: 32 * MIB, device: None, device_taken: 0, context: Some(tokens) };
+        let Placement { settings, offload, .. } = Placement::new(&spec, &storage, Settings::default(), budget).unwrap();
+        assert!(settings.cache_bytes >= tokens as u64 * spec.kv_bytes_per_token(settings.cache));
+        (offload.is_some(), settings.step_tokens)
+    };
+    assert_eq!([place(GIB, 640), place(GIB, 12_000), place(450 * MIB, 4500)], [(false, 512), (true, 512), (true, 256)]);
 }
 
 proptest! {

@@ -3,6 +3,7 @@
 mod api;
 mod granite;
 mod limits;
+mod offloaded;
 mod ranks;
 mod soak;
 
