@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use moe_engine::{Completion, Engine, FinishReason, Request, Sampling, Settings};
-use moe_models::{Message, text::Spellings};
+use moe_models::{Checkpoint, Message, text::Spellings};
 use serde_json::json;
 
 use crate::{
@@ -106,8 +106,8 @@ impl Run {
         let prompt = self.prompt()?;
         let host = self.options.host_for(&self.model, None)?;
         let host = Host { settings: Settings { speculation: !self.no_speculation, ..host.settings }, ..host };
-        self.likely_context(&prompt).inspect(|&tokens| host.budgets.expect_context(tokens));
         let checkpoint = self.options.checkpoint(&self.model)?;
+        self.announce_context(&prompt, &checkpoint, &host)?;
         let mut engine = self.parallel.engine(&host, &checkpoint)?;
         let recommended = Sampling::recommended(&checkpoint.generation);
         // Unmaps the weights if the backend has made its own copy.
@@ -135,16 +135,25 @@ impl Run {
         self.answer(&mut engine, sampling, prompt).map(drop)
     }
 
-    /// The tokens of the prompt and its answer. Memory is shared out before the tokenizer is loaded.
-    fn likely_context(&self, prompt: &Prompt) -> Option<usize> {
-        // Little text has fewer bytes to a token, and few templates or answers are longer.
-        let (token_bytes, template, answer) = (2, 256, 1024);
-        let prompt = match prompt {
-            Prompt::Text(text) => (text.len() + self.system.as_ref().map_or(0, String::len)) / token_bytes + template,
+    /// Tells the budgets how many tokens the prompt and its answer will be.
+    fn announce_context(&self, prompt: &Prompt, checkpoint: &Checkpoint, host: &Host) -> Result<()> {
+        // Few templates or answers are longer.
+        let (template, answer) = (256, self.max_tokens.unwrap_or(1024));
+        let tokens = match prompt {
+            Prompt::Chat => return Ok(()),
             Prompt::Tokens(ids) => ids.len(),
-            Prompt::Chat => return None,
+            Prompt::Text(text) => {
+                let (text, spec) = (format!("{}{text}", self.system.as_deref().unwrap_or_default()), &checkpoint.spec);
+                // Its bytes are a bound. Counting loads the tokenizer once more, which is worth it if memory is short.
+                let cache = text.len() as u64 * spec.kv_bytes_per_token(host.settings.cache);
+                let is_short = cache + spec.weight_bytes(&checkpoint.storage) > host.budgets.for_tensors() / 2;
+                let tokenizer = if is_short && text.len() > template { checkpoint.tokenizer()? } else { None };
+                let ids = tokenizer.map(|tokenizer| tokenizer.encode(&text, Spellings::Literal)).transpose()?;
+                ids.map_or(text.len(), |ids| ids.len()) + template
+            }
         };
-        Some(prompt.saturating_add(self.max_tokens.unwrap_or(answer)))
+        host.budgets.expect_context(tokens.saturating_add(answer));
+        Ok(())
     }
 
     fn has_sampling_filters(&self) -> bool {
