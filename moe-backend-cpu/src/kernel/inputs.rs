@@ -20,6 +20,8 @@ pub enum Encoding {
     Bf16,
     /// [`Quantized`] blocks, for weights of these bits.
     Int8(Bits),
+    /// The same for 8-bit weights under [`ByteDot::Narrow`], with the bytes' whole range and a slower product.
+    WholeInt8,
     /// Signed bytes, not rotated, in the groups of these weights.
     Grouped(Kind),
 }
@@ -48,11 +50,19 @@ impl Encoding {
         }
     }
 
+    /// The same for a map that every token goes through. Those are a small share of the work, but much of the error.
+    pub fn of_shared(isa: Isa, format: Format, cols: usize, precision: Precision) -> Self {
+        match Self::of(isa, format, cols, precision) {
+            Self::Int8(Bits::Eight) if with_simd!(isa, |simd| simd.byte_dot()) == ByteDot::Narrow => Self::WholeInt8,
+            encoding => encoding,
+        }
+    }
+
     pub fn block_bytes(self) -> usize {
         match self {
             Self::F32 => 4 * BLOCK,
             Self::Bf16 => 2 * BLOCK,
-            Self::Int8(_) => size_of::<Quantized>(),
+            Self::Int8(_) | Self::WholeInt8 => size_of::<Quantized>(),
             Self::Grouped(kind) => gguf::encoded_len(kind),
         }
     }
@@ -89,7 +99,8 @@ impl Encoding {
                     *out = bf16::from_f32(value);
                 }
             }
-            Self::Int8(bits) => quantize(simd, block, bits, from_bytes_mut(out)),
+            Self::Int8(bits) => quantize(simd, block, bits, S::BYTE_DOT, from_bytes_mut(out)),
+            Self::WholeInt8 => quantize(simd, block, Bits::Eight, ByteDot::Signed, from_bytes_mut(out)),
             Self::Grouped(kind) => gguf::encode(simd, kind, block, out),
         }
     }
@@ -138,12 +149,12 @@ fn rotate<S: Simd>(simd: S, block: &Block) -> [S::F; MAX_VECTORS] {
 }
 
 #[inline(always)]
-fn quantize<S: Simd>(simd: S, block: &Block, bits: Bits, out: &mut Quantized) {
+fn quantize<S: Simd>(simd: S, block: &Block, bits: Bits, dot: ByteDot, out: &mut Quantized) {
     let vectors = &rotate(simd, block)[..BLOCK / S::LANES];
     let mut peak = simd.splat(0.0);
     for &vector in vectors {
         peak = simd.max(peak, math::abs(simd, vector));
-        if S::BYTE_DOT == ByteDot::Narrow && bits == Bits::Eight {
+        if dot == ByteDot::Narrow && bits == Bits::Eight {
             // With each pair's sum held to 128, two products with codes up to 255 cannot saturate 16 bits.
             peak = simd.max(peak, math::abs(simd, simd.add(vector, simd.swap_lanes(vector, 1))));
         }
@@ -162,7 +173,7 @@ fn quantize<S: Simd>(simd: S, block: &Block, bits: Bits, out: &mut Quantized) {
     // The first and the second pair of every four inputs, which a narrow product sums apart.
     let sums = simd.lanes(math::sum_across(simd, sums, [8, 4, 1]));
     let [first, second] = [sums[0] as i32 * -bits.zero(), sums[2] as i32 * -bits.zero()];
-    out.seed = match (S::BYTE_DOT, bits) {
+    out.seed = match (dot, bits) {
         (ByteDot::Narrow, Bits::Four) => (first & 0xffff) | (second << 16),
         (ByteDot::Signed, Bits::Eight) => 0,
         _ => first + second,

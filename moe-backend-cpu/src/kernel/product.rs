@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     memory::LINE,
-    simd::{Isa, Level, Simd, enabled, prefetch, with_simd},
+    simd::{ByteDot, Isa, Level, Simd, enabled, prefetch, with_simd},
     weights::Matrix,
 };
 
@@ -77,6 +77,9 @@ pub fn product(isa: Isa, piece: Piece, next: Option<Piece>, inputs: Inputs, toke
             Bits::Six => job.run_integer::<_, 6>(simd, y),
             Bits::Eight => job.run_integer::<_, 8>(simd, y),
         },
+        (Format::Tiled(Bits::Eight), Encoding::WholeInt8) if simd.byte_dot() == ByteDot::Narrow => {
+            job.run(simd, IntegerTile::<8, 2, true>::new(matrix), y)
+        }
         (Format::Gguf(kind), Encoding::Grouped(groups)) if kind == groups => match gguf::code_bits(kind.layout()) {
             _ if kind.layout().levels.is_some() => job.run_grouped::<_, 4, true>(simd, kind, y),
             2 => job.run_grouped::<_, 2, false>(simd, kind, y),

@@ -21,11 +21,11 @@ use crate::{
 /// Inputs that one product instruction takes per lane.
 const STEP: usize = 4;
 
-/// `STRIPS` vectors of rows.
+/// `STRIPS` vectors of rows. With `WHOLE`, it takes [`WholeInt8`](super::inputs::Encoding::WholeInt8) inputs.
 #[derive(Clone, Copy)]
-pub struct IntegerTile<'a, const BITS: usize, const STRIPS: usize>(Matrix<'a>);
+pub struct IntegerTile<'a, const BITS: usize, const STRIPS: usize, const WHOLE: bool = false>(Matrix<'a>);
 
-impl<'a, const BITS: usize, const STRIPS: usize> IntegerTile<'a, BITS, STRIPS> {
+impl<'a, const BITS: usize, const STRIPS: usize, const WHOLE: bool> IntegerTile<'a, BITS, STRIPS, WHOLE> {
     const TILE_BYTES: usize = ROWS * GROUP * BITS / 8;
     /// The steps that are packed together, and the lines that they fill.
     pub(super) const PACKED: (usize, usize) = match BITS {
@@ -60,19 +60,24 @@ impl<'a, const BITS: usize, const STRIPS: usize> IntegerTile<'a, BITS, STRIPS> {
                     }
                     codes
                 }
-                _ if S::BYTE_DOT == ByteDot::Signed => simd.xor(simd.load_int(lines), simd.splat_int(EACH_BYTE << 7)),
+                _ if WHOLE || S::BYTE_DOT == ByteDot::Signed => {
+                    simd.xor(simd.load_int(lines), simd.splat_int(EACH_BYTE << 7))
+                }
                 _ => simd.load_int(lines),
             }
         }
     }
 }
 
-impl<S: Simd, const BITS: usize, const STRIPS: usize> Tile<S> for IntegerTile<'_, BITS, STRIPS> {
+impl<S: Simd, const BITS: usize, const STRIPS: usize, const WHOLE: bool> Tile<S>
+    for IntegerTile<'_, BITS, STRIPS, WHOLE>
+{
     const ROWS: usize = STRIPS * S::LANES;
     const IS_SEQUENTIAL: bool = STRIPS * S::LANES <= ROWS;
     const TOKENS: usize = match S::REGISTERS {
         32 if STRIPS == 1 => 4,
         32 => 6,
+        16 if WHOLE => 4,
         16 => 5,
         _ => 2,
     };
@@ -119,6 +124,9 @@ impl<S: Simd, const BITS: usize, const STRIPS: usize> Tile<S> for IntegerTile<'_
                             for strip in 0..STRIPS {
                                 sums[t][strip] = match BITS {
                                     4 => simd.dot_nibbles(sums[t][strip], weights[strip], simd.splat_int(bytes)),
+                                    _ if WHOLE => {
+                                        simd.dot_signed(sums[t][strip], weights[strip], simd.splat_int(bytes))
+                                    }
                                     _ => simd.dot(sums[t][strip], weights[strip], simd.splat_int(bytes)),
                                 };
                             }

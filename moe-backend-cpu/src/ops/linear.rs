@@ -120,8 +120,8 @@ impl Executor {
             let mut locked = locked.collect::<Result<ArrayVec<_, FUSED_PARTS>>>()?;
             let parts: ArrayVec<_, FUSED_PARTS> =
                 locked.iter_mut().map(|(map, out)| (&*map, Disjoint::new(out))).collect();
-            let inputs =
-                encode(isa, &mut self.pool, parts[0].0.encoding(isa, *precision), &x, cols, &mut self.encoded[0])?;
+            let encoding = Encoding::of_shared(isa, parts[0].0.weight.shape().format, cols, *precision);
+            let inputs = encode(isa, &mut self.pool, encoding, &x, cols, &mut self.encoded[0])?;
 
             // Tasks go through the blocks of all parts for one chunk of tokens, which meanwhile stays in cache.
             let (blocks, chunks) = (parts.iter().map(|(map, _)| map.blocks()).sum::<usize>(), token_chunks(0..tokens));

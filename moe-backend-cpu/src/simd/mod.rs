@@ -108,6 +108,11 @@ pub trait Simd: Copy + Send + Sync {
         sums
     }
 
+    #[inline(always)]
+    fn byte_dot(self) -> ByteDot {
+        Self::BYTE_DOT
+    }
+
     /// Whether [`Self::dot_bf16`] may be called.
     #[inline(always)]
     fn has_bf16_dot(self) -> bool {
