@@ -35,7 +35,7 @@ use moe_models::{
 };
 
 /// Raise it when the same source and text would give better weights, so that cached ones are made again.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 
 /// Routed experts to which the calibration text sent no token. They were rounded without statistics of their own.
 #[derive(Debug, Clone, PartialEq, Eq)]
