@@ -26,11 +26,28 @@ fn errors(cli: &Cli, name: &str, model: &str, options: &str) -> Vec<f64> {
     found.iter().zip(expected).map(|(found, expected)| (found - expected).abs()).collect()
 }
 
+/// Those without a vocabulary.
+const BARE: [&str; 12] = [
+    "dbrx",
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm4_moe",
+    "glm_moe_dsa",
+    "gpt_oss",
+    "llama4_text",
+    "olmoe",
+    "qwen2_moe",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+];
+
 #[test]
 fn every_architecture_matches_transformers() {
     let cli = Cli::new();
-    for (name, model) in MODELS {
-        let errors = errors(&cli, name, model, "--backend cpu");
+    let bare = BARE.map(|name| (name, format!("gguf/{name}.gguf")));
+    for (name, model) in MODELS.map(|(name, model)| (name, model.to_owned())).into_iter().chain(bare) {
+        let errors = errors(&cli, name, &model, "--backend cpu");
         // The weights are exact, so only the order of f32 sums differs.
         assert!(errors.iter().all(|&error| error < 1e-4), "{name}: {errors:?}");
         assert_eq!(cli.json("inspect", &[&model])["total_parameters"], expected(name)["total_parameters"]);

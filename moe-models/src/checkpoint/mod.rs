@@ -25,6 +25,7 @@ pub use folder::{Existing, require_unused};
 pub use generation::Generation;
 pub(crate) use packing::Packing;
 pub use published::Place;
+pub(crate) use rearrange::pick_rows;
 pub(crate) use save::is_finite;
 pub use save::{Save, as_floats};
 pub(crate) use tensors::matrix;
@@ -111,8 +112,8 @@ impl Checkpoint {
         Ok(Self {
             generation: file.generation()?,
             config,
+            weights: Box::new(Stored(gguf::Weights(file.clone(), spec.clone()), storage.clone())),
             spec,
-            weights: Box::new(Stored(gguf::Weights(file.clone()), storage.clone())),
             storage,
             folder: path.into(),
             gguf: Some(file),

@@ -66,7 +66,7 @@ impl Place {
         Ok(Self::new(spec, siblings, param, &stored))
     }
 
-    fn new(spec: &ModelSpec, siblings: &[Param], param: Param, stored: &Stored) -> Self {
+    pub(crate) fn new(spec: &ModelSpec, siblings: &[Param], param: Param, stored: &Stored) -> Self {
         let in_encoder = param.id.layer.and_then(|layer| layer.checked_sub(spec.layers.len()));
         let name = stored.full_name(ParamId { layer: in_encoder.or(param.id.layer), ..param.id });
         let ([rows, cols], layer) = (stored_shape(&param), param.id.layer.map(|layer| spec.layer(layer)));

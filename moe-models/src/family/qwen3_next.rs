@@ -51,7 +51,9 @@ fn delta(config: &Config) -> Result<DeltaSpec> {
         return Err(Error::config("linear_conv_kernel_dim", "is 1, but a convolution needs two taps"));
     }
     let (key_width, value_width) = (width("linear_key_head_dim")?, width("linear_value_head_dim")?);
-    Ok(DeltaSpec { key_heads, key_width, value_heads, value_width, taps })
+    // Our own spelling of an order that GGUF files have.
+    let heads_take_turns = config.or("linear_value_heads_take_turns", false)?;
+    Ok(DeltaSpec { key_heads, key_width, value_heads, value_width, heads_take_turns, taps })
 }
 
 const QKVZ: &[Part] =

@@ -1,164 +1,214 @@
-//! From metadata to the config of a family.
+//! How each architecture's metadata becomes the config of a family.
 
 use serde_json::{Map, Value, json};
 
-use super::{Gguf, tensors::ROPE_DIVISORS};
-use crate::{Config, Error, ModelSpec, Result, family};
-
-/// Pairs of a GGUF key, without its architecture, and the config key that gets its value.
-type Keys = &'static [(&'static str, &'static str)];
+use super::config::{Keys, Source};
+use crate::{Error, Result};
 
 /// How the files of one architecture differ from the rest.
-struct Architecture {
+pub struct Architecture {
     /// Its `general.architecture`.
-    name: &'static str,
-    /// The `model_type` without experts, and with them.
-    model_types: [&'static str; 2],
+    pub name: &'static str,
+    pub model_type: &'static str,
     /// Which channels rotate together. The converter reorders the queries and keys of some families to be `adjacent`.
-    pairing: &'static str,
-    keys: Keys,
-    /// Config keys that are always true.
-    flags: &'static [&'static str],
+    pub pairing: &'static str,
+    pub keys: &'static [Keys],
+    /// Adds to the config what is not simply the value of a key.
+    pub finish: fn(&Source, &mut Map<String, Value>) -> Result<()>,
 }
 
-const ARCHITECTURES: &[Architecture] = &[
+const PLAIN: Architecture =
+    Architecture { name: "", model_type: "", pairing: "halves", keys: &[], finish: |_, _| Ok(()) };
+const DEEPSEEK: Architecture = Architecture {
+    name: "deepseek2",
+    model_type: "deepseek_v3",
+    pairing: "adjacent",
+    keys: &[FINE_GRAINED, LATENT],
+    finish: latent,
+};
+const QWEN3_NEXT: Architecture =
+    Architecture { name: "qwen3next", model_type: "qwen3_next", keys: &[QWEN, DELTA], finish: delta, ..PLAIN };
+
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture {
+        name: "dbrx",
+        model_type: "dbrx",
+        keys: &[&[("attention.clamp_kqv", "clip_qkv")]],
+        finish: |_, config| set(config, "ffn_config", json!({})),
+        ..PLAIN
+    },
+    Architecture { finish: deepseek, ..DEEPSEEK },
+    Architecture { name: "deepseek32", model_type: "deepseek_v32", finish: indexed, ..DEEPSEEK },
+    Architecture { name: "glm-dsa", model_type: "glm_moe_dsa", finish: indexed, ..DEEPSEEK },
+    Architecture { name: "glm4moe", model_type: "glm4_moe", keys: &[FINE_GRAINED], finish: glm, ..PLAIN },
+    Architecture {
+        name: "gpt-oss",
+        model_type: "gpt_oss",
+        keys: &[&[("attention.sliding_window", "sliding_window")]],
+        // Earlier converters leave this out.
+        finish: |_, config| {
+            rope(config).entry("truncate").or_insert(false.into());
+            Ok(())
+        },
+        ..PLAIN
+    },
     Architecture {
         name: "granitemoe",
-        model_types: ["granitemoe"; 2],
+        model_type: "granitemoe",
         pairing: "adjacent",
-        keys: &[
+        keys: &[&[
             ("attention.scale", "attention_multiplier"),
             ("embedding_scale", "embedding_multiplier"),
             ("residual_scale", "residual_multiplier"),
             ("logit_scale", "logits_scaling"),
             ("expert_shared_feed_forward_length", "shared_intermediate_size"),
-        ],
-        flags: &[],
+        ]],
+        ..PLAIN
     },
-    Architecture { name: "llama", model_types: ["llama", "mixtral"], pairing: "adjacent", keys: &[], flags: &[] },
+    Architecture {
+        name: "llama",
+        model_type: "llama",
+        pairing: "adjacent",
+        finish: |_, config| match config.get("num_experts") {
+            Some(count) if count != 0 => set(config, "model_type", "mixtral"),
+            _ => Ok(()),
+        },
+        ..PLAIN
+    },
+    Architecture {
+        name: "llama4",
+        model_type: "llama4_text",
+        keys: &[&[
+            ("feed_forward_length", "intermediate_size_mlp"),
+            ("expert_feed_forward_length", "intermediate_size"),
+            ("interleave_moe_layer_step", "interleave_moe_layer_step"),
+        ]],
+        finish: llama4,
+        ..PLAIN
+    },
+    Architecture { name: "olmoe", model_type: "olmoe", ..PLAIN },
+    Architecture { name: "qwen2moe", model_type: "qwen2_moe", keys: &[QWEN], ..PLAIN },
+    Architecture {
+        name: "qwen35moe",
+        model_type: "qwen3_5_moe_text",
+        finish: |file, config| delta(file, config).and_then(|()| set(config, "linear_value_heads_take_turns", true)),
+        ..QWEN3_NEXT
+    },
     Architecture {
         name: "qwen3moe",
-        model_types: ["qwen3_moe"; 2],
-        pairing: "halves",
-        keys: &[("expert_feed_forward_length", "moe_intermediate_size")],
-        flags: &["norm_topk_prob"],
+        model_type: "qwen3_moe",
+        keys: &[QWEN],
+        finish: |_, config| set(config, "norm_topk_prob", true),
+        ..PLAIN
     },
+    QWEN3_NEXT,
 ];
 
-const COMMON_KEYS: Keys = &[
-    ("block_count", "num_hidden_layers"),
-    ("context_length", "max_position_embeddings"),
-    ("embedding_length", "hidden_size"),
-    ("feed_forward_length", "intermediate_size"),
-    ("attention.head_count", "num_attention_heads"),
-    ("attention.head_count_kv", "num_key_value_heads"),
-    ("attention.key_length", "head_dim"),
-    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-    ("expert_count", "num_experts"),
-    ("expert_used_count", "num_experts_per_tok"),
+const QWEN: Keys = &[
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+];
+const FINE_GRAINED: Keys = &[
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("leading_dense_block_count", "first_k_dense_replace"),
+    ("expert_shared_count", "n_shared_experts"),
+    ("expert_weights_scale", "routed_scaling_factor"),
+    ("expert_weights_norm", "norm_topk_prob"),
+    ("expert_group_count", "n_group"),
+    ("expert_group_used_count", "topk_group"),
+];
+const LATENT: Keys = &[
+    ("attention.q_lora_rank", "q_lora_rank"),
+    ("attention.kv_lora_rank", "kv_lora_rank"),
+    ("attention.value_length_mla", "v_head_dim"),
+    ("rope.dimension_count", "qk_rope_head_dim"),
+    ("attention.indexer.head_count", "index_n_heads"),
+    ("attention.indexer.key_length", "index_head_dim"),
+    ("attention.indexer.top_k", "index_topk"),
+];
+const DELTA: Keys = &[
+    ("ssm.conv_kernel", "linear_conv_kernel_dim"),
+    ("ssm.state_size", "linear_key_head_dim"),
+    ("ssm.group_count", "linear_num_key_heads"),
+    ("ssm.time_step_rank", "linear_num_value_heads"),
+    ("full_attention_interval", "full_attention_interval"),
 ];
 
-/// These go into `rope_parameters`.
-const ROPE_KEYS: Keys = &[
-    ("rope.freq_base", "rope_theta"),
-    ("rope.scaling.type", "rope_type"),
-    ("rope.scale_linear", "factor"),
-    ("rope.scaling.factor", "factor"),
-    ("rope.scaling.original_context_length", "original_max_position_embeddings"),
-    ("rope.scaling.yarn_attn_factor", "attention_factor"),
-    ("rope.scaling.yarn_beta_fast", "beta_fast"),
-    ("rope.scaling.yarn_beta_slow", "beta_slow"),
-    ("rope.scaling.yarn_truncate", "truncate"),
-];
+// Values of `expert_gating_func`.
+const SOFTMAX: u32 = 1;
+const SIGMOID: u32 = 2;
 
-impl Gguf {
-    /// The config that the model's family would have, and what that describes.
-    pub(crate) fn describe(&self) -> Result<(Config, ModelSpec)> {
-        let name: String = self.key(|keys| keys.get("general.architecture"))?;
-        let architecture = ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
-            let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
-            self.error(format!(
-                "has the architecture `{name}`, which is not supported; these are: {}",
-                known.join(", ")
-            ))
-        })?;
-        self.key(|keys| {
-            let config = self.config(architecture)?;
-            let spec = family::spec(&config).map_err(|error| architecture.respell(error))?;
-            keys.only(&architecture.key("attention.causal"), true)?;
-            keys.only(&architecture.key("rope.dimension_count"), spec.positions.rope().map_or(0, |rope| rope.width))?;
-            keys.only(&architecture.key("rope.scaling.attn_factor"), 1.0)?;
-            Ok((config, spec))
-        })
-    }
-
-    fn config(&self, architecture: &Architecture) -> Result<Config> {
-        let mut config = self.translate(architecture, COMMON_KEYS)?;
-        config.extend(self.translate(architecture, architecture.keys)?);
-        config.extend(architecture.flags.iter().map(|&flag| (flag.into(), true.into())));
-        let has_experts = config.get("num_experts").is_some_and(|count| count != 0);
-        let embedding = self.tensors.get("token_embd.weight");
-        let embedding = embedding.ok_or_else(|| Error::tensor("token_embd.weight", "is missing from the file"))?;
-        let derived = [
-            ("model_type", json!(architecture.model_types[usize::from(has_experts)])),
-            ("vocab_size", json!(embedding.entry.shape[0])),
-            ("tie_word_embeddings", json!(!self.tensors.contains_key("output.weight"))),
-            ("attention_bias", json!(self.tensors.contains_key("blk.0.attn_q.bias"))),
-            ("rope_parameters", self.rope(architecture)?.into()),
-            ("eos_token_id", self.end_tokens()?.into()),
-        ];
-        config.extend(derived.map(|(key, value)| (key.into(), value)));
-        Ok(Config(config))
-    }
-
-    fn rope(&self, architecture: &Architecture) -> Result<Map<String, Value>> {
-        let mut rope = self.translate(architecture, ROPE_KEYS)?;
-        rope.insert("pairing".into(), architecture.pairing.into());
-        rope.entry("rope_theta").or_insert(1e4.into());
-        let is_stretched = rope.get("factor").is_some_and(|factor| factor != 0.0 && factor != 1.0);
-        let kind = rope.entry("rope_type").or_insert("linear".into());
-        if *kind == "none" || (!is_stretched && (*kind == "linear" || *kind == "yarn")) {
-            *kind = "default".into();
-        }
-        if let Some(tensor) = self.tensors.get(ROPE_DIVISORS) {
-            if *kind != "default" {
-                return Err(Error::tensor(ROPE_DIVISORS, format!("is not implemented together with {kind} scaling")));
-            }
-            let [pairs @ ..=MAX_PAIRS] = tensor.entry.shape[..] else {
-                return Err(Error::tensor(ROPE_DIVISORS, "must have one value for each pair of channels"));
-            };
-            *kind = "divisors".into();
-            rope.insert("divisors".into(), tensor.matrices(1, [1, pairs])?[0].decode().into_iter().collect());
-        }
-        Ok(rope)
-    }
-
-    fn translate(&self, architecture: &Architecture, keys: Keys) -> Result<Map<String, Value>> {
-        let mut config = Map::new();
-        for &(key, config_key) in keys {
-            let key = architecture.key(key);
-            if self.metadata.is_array(&key) {
-                return Err(Error::config(&key, "has a value for each layer, which is not implemented"));
-            }
-            config.extend(self.metadata.scalars.0.get(&key).map(|value| (config_key.into(), value.clone())));
-        }
-        Ok(config)
-    }
+fn set(config: &mut Map<String, Value>, key: &str, value: impl Into<Value>) -> Result<()> {
+    config.insert(key.into(), value.into());
+    Ok(())
 }
 
-/// Of the widest head that a family takes.
-const MAX_PAIRS: usize = 1 << 16;
+fn rope(config: &mut Map<String, Value>) -> &mut Map<String, Value> {
+    config["rope_parameters"].as_object_mut().expect("every config has its rotation")
+}
 
-impl Architecture {
-    fn key(&self, key: &str) -> String {
-        format!("{}.{key}", self.name)
-    }
+/// Routing whose load a bias keeps even.
+fn balanced(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    config.entry("norm_topk_prob").or_insert(false.into());
+    file.only("expert_gating_func", SIGMOID)
+}
 
-    /// Makes a family's complaint name the key that the file has.
-    fn respell(&self, error: Error) -> Error {
-        let Error::Config { key, problem } = error else { return error };
-        let mut keys = [COMMON_KEYS, self.keys, ROPE_KEYS].into_iter().flatten().rev();
-        let found = keys.find(|(_, config_key)| key.split('`').any(|spelling| spelling == *config_key));
-        Error::Config { key: found.map_or(key.clone(), |(key, _)| self.key(key)), problem }
+fn latent(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    let Some(head) = file.optional::<u32>("attention.key_length_mla")? else {
+        let problem = "is missing, as in files from before April 2025; convert the model again";
+        return Err(Error::config(&file.key("attention.key_length_mla"), problem));
+    };
+    // The two multipliers of YaRN are equal in every published model, so the converter keeps a tenth of one.
+    if let Some(tenth) = file.optional::<f64>("rope.scaling.yarn_log_multiplier")? {
+        rope(config).extend(["mscale", "mscale_all_dim"].map(|key| (key.into(), (10.0 * tenth).into())));
     }
+    config.retain(|key, value| key != "q_lora_rank" || value != 0);
+    set(config, "qk_nope_head_dim", head.saturating_sub(file.get("rope.dimension_count")?))
+}
+
+fn deepseek(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    latent(file, config)?;
+    if file.has_any("exp_probs_b.bias") {
+        return balanced(file, config);
+    }
+    let is_grouped = config.get("n_group").is_some_and(|count| count != 1);
+    set(config, "topk_method", if is_grouped { "group_limited_greedy" } else { "greedy" })?;
+    set(config, "model_type", "deepseek_v2")?;
+    file.only("expert_gating_func", SOFTMAX)
+}
+
+fn indexed(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    latent(file, config)?;
+    balanced(file, config)?;
+    set(config, "indexer_types", file.per_layer("attention.indexer.types", ["shared", "full"]))
+}
+
+/// The share of each head that turns.
+fn partial_rotation(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    let width = match file.optional("attention.key_length")? {
+        Some(width) => width,
+        None => file.get::<f64>("embedding_length")? / file.get::<f64>("attention.head_count")?,
+    };
+    set(config, "partial_rotary_factor", file.get::<f64>("rope.dimension_count")? / width)
+}
+
+fn glm(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    balanced(file, config)?;
+    partial_rotation(file, config)?;
+    set(config, "use_qk_norm", file.has_any("attn_q_norm.weight"))
+}
+
+/// Files do not say these; they are as in both published models.
+fn llama4(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    file.only("attention.sliding_window", 8192)?;
+    set(config, "attention_chunk_size", 8192)?;
+    set(config, "use_qk_norm", file.get::<u32>("expert_count")? != 128)?;
+    set(config, "no_rope_layers", file.per_layer("attention.rope_pattern", [0, 1]))
+}
+
+fn delta(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    partial_rotation(file, config)?;
+    let width = file.get::<u32>("ssm.inner_size")?.checked_div(file.get("ssm.time_step_rank")?);
+    set(config, "linear_value_head_dim", width)?;
+    set(config, "layer_types", file.per_layer("attention.recurrent_layers", ["full_attention", "linear_attention"]))
 }

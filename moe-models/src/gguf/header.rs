@@ -46,11 +46,12 @@ impl Metadata {
         Some((0..array.len).map_while(move |_| reader.string(MAX_HEADER).ok()))
     }
 
-    /// The elements of an array of numbers.
+    /// The elements of an array of numbers, or of truth values as 0 and 1.
     pub fn numbers(&self, key: &str) -> Option<impl Iterator<Item = f64>> {
         let array = self.arrays.get(key).filter(|array| array.element != STRING)?;
         let mut reader = Reader { rest: &array.bytes, taken: 0 };
-        Some((0..array.len).map_while(move |_| Some(reader.scalar(array.element).ok()?.as_f64().unwrap_or(f64::NAN))))
+        let number = |value: Value| value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
+        Some((0..array.len).map_while(move |_| reader.scalar(array.element).ok().map(number)))
     }
 
     /// Whether `key` holds an array.

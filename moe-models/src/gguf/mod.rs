@@ -4,7 +4,9 @@
 //! `tokenizer.json`, so the rest of the crate sees an ordinary checkpoint.
 
 mod architecture;
+mod config;
 mod header;
+mod names;
 mod tensors;
 mod types;
 mod vocabulary;

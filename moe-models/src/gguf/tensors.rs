@@ -11,45 +11,15 @@ use bytes::Bytes;
 use memmap2::Mmap;
 use moe_core::{Format, HostMatrix};
 
-use super::{
-    Gguf, Shared,
-    header::{Entry, without_leading_ones},
-};
+use super::{Gguf, Shared, header::Entry, names};
 use crate::{
-    Error, Extent, Located, ModelSpec, Param, Result, Role, WeightSource,
-    checkpoint::matrix,
-    spec::{ParamId, Part},
+    Error, Extent, Located, ModelSpec, Param, Result, WeightSource,
+    checkpoint::{Place, matrix, pick_rows},
+    spec::{Delta, ParamId, Part, Term},
 };
 
 /// Divides each rotary frequency.
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
-
-/// The name of a parameter, or of one expert's matrix in the files that keep those apart.
-pub fn name(id: ParamId, expert: Option<usize>) -> String {
-    let part = match id.part {
-        Part::Embedding => "token_embd",
-        Part::FinalNorm => "output_norm",
-        Part::Head => "output",
-        Part::AttentionNorm => "attn_norm",
-        Part::Query => "attn_q",
-        Part::Key => "attn_k",
-        Part::Value => "attn_v",
-        Part::Output => "attn_output",
-        Part::QueryNorm => "attn_q_norm",
-        Part::KeyNorm => "attn_k_norm",
-        Part::FeedForwardNorm => "ffn_norm",
-        Part::Router => "ffn_gate_inp",
-        Part::Experts(projection) => &match expert {
-            Some(expert) => format!("ffn_{}.{expert}", projection.name()),
-            None => format!("ffn_{}_exps", projection.name()),
-        },
-        Part::Shared(projection) => &format!("ffn_{}_shexp", projection.name()),
-        Part::Dense(projection) => &format!("ffn_{}", projection.name()),
-        // No architecture that is read from GGUF has the others, so a file would lack this name.
-        _ => return id.to_string(),
-    };
-    format!("{}{part}.{}", id.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default(), id.term)
-}
 
 /// A tensor in its mapped file.
 pub struct Tensor {
@@ -93,36 +63,74 @@ impl Drop for Lent {
     }
 }
 
+/// The tensors of one parameter: one, or one for each expert.
+struct Found<'a> {
+    tensors: Vec<(&'a str, &'a Tensor)>,
+    cut: Cut,
+}
+
+/// How a parameter's matrices come from the stored ones.
+#[derive(Clone)]
+struct Cut {
+    /// Of a stored matrix, with all that is fused into it. A vector that is fused is a column.
+    stored: [usize; 2],
+    /// The parameter's rows, if there are others.
+    runs: Option<Vec<Range<usize>>>,
+    shape: [usize; 2],
+}
+
+impl Cut {
+    fn apply(&self, stored: HostMatrix) -> Result<HostMatrix> {
+        let Some(runs) = &self.runs else { return Ok(stored) };
+        matrix(stored.format(), self.shape, &[pick_rows(&stored, runs)?.codes().clone()])
+    }
+}
+
 impl Gguf {
     /// The format of each parameter. Refuses missing, misshapen and surplus tensors.
     pub(crate) fn formats(&self, spec: &ModelSpec) -> Result<HashMap<ParamId, Format>> {
         let (mut formats, mut used) = (HashMap::new(), HashSet::from([ROPE_DIVISORS]));
         for param in spec.params() {
-            let tensors = self.find(&param)?;
+            let Found { tensors, .. } = self.find(spec, &param)?;
             formats.insert(param.id, tensors[0].1.entry.format);
             used.extend(tensors.iter().map(|(name, _)| name));
         }
-        match self.tensors.keys().find(|name| !used.contains(name.as_str())) {
+        let architecture: String = self.key(|keys| keys.get("general.architecture"))?;
+        let further = spec.layers.len()..self.key(|keys| keys.get(&format!("{architecture}.block_count")))?;
+        let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+        let is_spare = |name: &str| used.contains(name) || layer(name).is_some_and(|layer| further.contains(&layer));
+        match self.tensors.keys().find(|name| !is_spare(name)) {
             Some(name) => Err(Error::tensor(name, "is in the file, but not in the model that its metadata describes")),
             None => Ok(formats),
         }
     }
 
-    /// The one tensor that holds `param`, or one for each expert.
-    fn find(&self, param: &Param) -> Result<Vec<(&str, &Tensor)>> {
-        let [rows, cols] = param.shape;
-        if param.role == Role::Expert && self.tensors.contains_key(&name(param.id, Some(0))) {
-            return (0..param.count).map(|expert| self.get(&name(param.id, Some(expert)), &param.shape)).collect();
+    fn find(&self, spec: &ModelSpec, param: &Param) -> Result<Found<'_>> {
+        let places = names::places(param.id.part);
+        let is_here = |stored: &_| self.tensors.contains_key(&names::full_name(param.id, stored).replace("{e}", "0"));
+        let stored = places.iter().find(|stored| is_here(stored)).unwrap_or(&places[0]);
+        let mut cut = Cut { stored: param.shape, runs: None, shape: param.shape };
+        if let Some(layer) = param.id.layer.filter(|_| !stored.fused.is_empty()) {
+            let Place { shape, runs, .. } = Place::new(spec, &spec.layer_params(layer), *param, stored);
+            if shape.iter().product::<usize>() > param.shape.iter().product() {
+                (cut.stored, cut.runs) = (shape, Some(runs));
+            }
         }
-        Ok(vec![self.get(&name(param.id, None), &[param.count, rows, cols])?])
+        let (name, [rows, cols]) = (names::full_name(param.id, stored), cut.stored);
+        let tensors = match name.contains("{e}") {
+            true => (0..param.count).map(|e| self.get(&name.replace("{e}", &e.to_string()), [1, rows, cols])).collect(),
+            false => self.get(&name, [param.count, rows, cols]).map(|tensor| vec![tensor]),
+        };
+        Ok(Found { tensors: tensors?, cut })
     }
 
-    fn get(&self, name: &str, shape: &[usize]) -> Result<(&str, &Tensor)> {
+    fn get(&self, name: &str, shape: [usize; 3]) -> Result<(&str, &Tensor)> {
         let found = self.tensors.get_key_value(name);
         let (name, tensor) = found.ok_or_else(|| Error::tensor(name, "is missing from the file"))?;
-        match (&tensor.entry.shape, without_leading_ones(shape)) {
-            (found, wanted) if found == wanted => Ok((name, tensor)),
-            (found, wanted) => {
+        let axes = |shape: &[usize]| shape.iter().copied().filter(|&axis| axis != 1).collect::<Vec<_>>();
+        match [axes(&tensor.entry.shape), axes(&shape)] {
+            [found, wanted] if found == wanted => Ok((name, tensor)),
+            [found, wanted] => {
                 Err(Error::tensor(name, format!("has shape {found:?}, but the metadata implies {wanted:?}")))
             }
         }
@@ -130,21 +138,42 @@ impl Gguf {
 }
 
 /// The parameters of a GGUF file.
-pub struct Weights(pub Arc<Gguf>);
+pub struct Weights(pub Arc<Gguf>, pub ModelSpec);
+
+impl Weights {
+    /// What undoes the arithmetic that the converter does on a vector, if it does any.
+    fn restoration(&self, param: &Param) -> Option<Box<dyn Fn(f32) -> f32>> {
+        let offset = self.1.norm.offset;
+        match param.id.part {
+            Part::Delta(Delta::LogRate) => Some(Box::new(|rate| (-rate).ln())),
+            Part::FinalNorm | Part::AttentionNorm | Part::FeedForwardNorm | Part::QueryNorm | Part::KeyNorm
+                if offset != 0.0 && param.id.term == Term::Weight =>
+            {
+                Some(Box::new(move |weight| weight - offset))
+            }
+            _ => None,
+        }
+    }
+}
 
 impl WeightSource for Weights {
     fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
-        let tensors = self.0.find(param)?;
-        let matrices = tensors.iter().map(|(_, tensor)| tensor.matrices(param.count / tensors.len(), param.shape));
-        Ok(matrices.collect::<Result<Vec<_>>>()?.concat())
+        let Found { tensors, cut } = self.0.find(&self.1, param)?;
+        let stored = tensors.iter().map(|(_, tensor)| tensor.matrices(param.count / tensors.len(), cut.stored));
+        let stored = stored.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+        match self.restoration(param) {
+            Some(undo) => stored.map(|vector| Ok(HostMatrix::from_f32(vector.decode().mapv(&undo).view())?)).collect(),
+            None => stored.map(|matrix| cut.apply(matrix)).collect(),
+        }
     }
 
     fn locate(&self, param: &Param) -> Result<Option<Vec<Located>>> {
-        let (tensors, shape) = (self.0.find(param)?, param.shape);
+        let Found { tensors, cut } = self.0.find(&self.1, param)?;
         let located = tensors.iter().flat_map(|(_, Tensor { entry, file, .. })| {
-            let (extent, format) = (Extent::new(file, entry.range.clone()), entry.format);
-            Located::stacked(&[extent], param.count / tensors.len(), move |bytes| matrix(format, shape, bytes))
+            let (extent, format, cut) = (Extent::new(file, entry.range.clone()), entry.format, cut.clone());
+            let assemble = move |bytes: &[Bytes]| cut.apply(matrix(format, cut.stored, bytes)?);
+            Located::stacked(&[extent], param.count / tensors.len(), assemble)
         });
-        Ok(Some(located.collect()))
+        Ok(self.restoration(param).is_none().then(|| located.collect()))
     }
 }

@@ -20,7 +20,18 @@ const USER_DEFINED: u8 = 4;
 const MAX_PIECE_BYTES: usize = 2048;
 
 /// Tokens that end a turn in the supported families. A file names one or two at most, and often not all that it needs.
-const END_SPELLINGS: [&str; 6] = ["</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"];
+const END_SPELLINGS: &[&str] = &[
+    "</s>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|eot|>",
+    "<|eom|>",
+    "<|return|>",
+    "<|call|>",
+];
 
 /// How a byte-level vocabulary cuts text into words.
 #[derive(Clone, Copy)]
@@ -28,22 +39,56 @@ enum Words {
     Gpt2,
     /// The same, after each digit has been cut off.
     Digits,
-    Pattern(&'static str),
-    /// The same, but a word that is a token is never merged from parts, and a text gets a start token by default.
-    Tiktoken(&'static str),
+    /// Each pattern cuts the pieces of the one before.
+    Patterns(&'static [&'static str]),
+    /// The same, but a word that is a token is never merged from parts.
+    Whole(&'static [&'static str]),
+    /// The same, and a text gets a start token by default.
+    Started(&'static [&'static str]),
 }
 
 /// By the values of `tokenizer.ggml.pre`.
 const PRE_TOKENIZERS: &[(&[&str], Words)] = &[
-    (&["gpt-2"], Words::Gpt2),
+    (&["gpt-2", "olmo"], Words::Gpt2),
     (&["refact", "starcoder", "smollm"], Words::Digits),
-    (&["llama-bpe", "llama3", "llama-v3"], Words::Tiktoken(THREE_DIGITS)),
-    (&["dbrx", "smaug-bpe"], Words::Pattern(THREE_DIGITS)),
-    (&["qwen2", "deepseek-r1-qwen"], Words::Pattern(ONE_DIGIT)),
+    (&["llama-bpe", "llama3", "llama-v3"], Words::Started(&[THREE_DIGITS])),
+    (&["glm4", "glm5"], Words::Whole(&[THREE_DIGITS])),
+    (&["dbrx", "smaug-bpe"], Words::Patterns(&[THREE_DIGITS])),
+    (&["qwen2", "deepseek-r1-qwen"], Words::Patterns(&[ONE_DIGIT])),
+    (&["qwen35"], Words::Patterns(&[WITH_MARKS])),
+    (&["gpt-4o", "llama4"], Words::Patterns(&[BY_CASE])),
+    (&["kimi-k2"], Words::Patterns(&[HAN_APART])),
+    (&["deepseek-llm"], Words::Patterns(DEEPSEEK_2)),
+    (&["deepseek-v3"], Words::Patterns(DEEPSEEK_3)),
 ];
 const THREE_DIGITS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const ONE_DIGIT: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const WITH_MARKS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const BY_CASE: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const HAN_APART: &str = concat!(
+    r"[\p{Han}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const DEEPSEEK_2: &[&str] = &[
+    r"[\r\n]",
+    r"\s?[A-Za-zµÀ-ÖØ-öø-ƺƼ-ƿǄ-ʓʕ-ʯͰ-ͳͶͷͻ-ͽͿΆΈ-ΊΌΎ-ΡΣ-ϵϷ-ҁҊ-ԯԱ-ՖႠ-ჅᎠ-Ᏽᏸ-ᏽᲐ-ᲺᲽ-Ჿᴀ-ᴫᵫ-ᵷᵹ-ᶚḀ-ἕἘ-Ἕἠ-ὅὈ-Ὅὐ-ὗὙὛὝὟ-ώᾀ-ᾴᾶ-ᾼιῂ-ῄῆ-ῌῐ-ΐῖ-Ίῠ-Ῥῲ-ῴῶ-ῼℂℇℊ-ℓℕℙ-ℝℤΩℨK-ℭℯ-ℴℹℼ-ℿⅅ-ⅉⅎↃↄⰀ-ⱻⱾ-ⳤⳫ-ⳮⳲⳳꙀ-ꙭꚀ-ꚛꜢ-ꝯꝱ-ꞇꞋ-ꞎꭰ-ꮿﬀ-ﬆﬓ-ﬗＡ-Ｚａ-ｚ𐐀-𐑏𐒰-𐓓𐓘-𐓻𐲀-𐲲𐳀-𐳲𑢠-𑣟𞤀-𞥃]+",
+    r"\s?[!-/:-~！-／：-～‘-‟　-。]+",
+    r"\s+$",
+    r"[一-龥ࠀ-一가-퟿]+",
+    r"\p{N}+",
+];
+const DEEPSEEK_3: &[&str] = &[
+    r"\p{N}{1,3}",
+    r"[一-龥぀-ゟ゠-ヿ]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+];
 
 struct Token<'a> {
     text: Cow<'a, str>,
@@ -169,20 +214,19 @@ impl Gguf {
         let steps = match words {
             Words::Gpt2 => json!([bytes(true)]),
             Words::Digits => json!([{ "type": "Digits", "individual_digits": true }, bytes(true)]),
-            Words::Pattern(pattern) | Words::Tiktoken(pattern) => json!([
-                { "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false },
-                bytes(false),
-            ]),
+            Words::Patterns(patterns) | Words::Whole(patterns) | Words::Started(patterns) => {
+                let split = |pattern| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+                patterns.iter().map(split).chain([bytes(false)]).collect()
+            }
         };
-        let is_tiktoken = matches!(words, Words::Tiktoken(_));
         let mut json = json!({
             "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
             "decoder": bytes(true),
-            "model": { "ignore_merges": is_tiktoken },
+            "model": { "ignore_merges": matches!(words, Words::Whole(_) | Words::Started(_)) },
         });
         let merges = self.metadata.strings("tokenizer.ggml.merges").into_iter().flatten();
         json["model"]["merges"] = merges.map(String::from_utf8_lossy).collect();
-        Ok(Pipeline { json, starts_by_default: is_tiktoken })
+        Ok(Pipeline { json, starts_by_default: matches!(words, Words::Started(_)) })
     }
 
     /// SentencePiece joins the two neighbours that make the piece with the highest score, which is BPE with a merge

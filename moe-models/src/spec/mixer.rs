@@ -162,6 +162,8 @@ pub struct DeltaSpec {
     pub value_heads: usize,
     /// The channels of each.
     pub value_width: usize,
+    /// Whether value head `h` has key head `h % key_heads`. Otherwise neighbours share one.
+    pub heads_take_turns: bool,
     /// Tokens that the convolution spans.
     pub taps: usize,
 }

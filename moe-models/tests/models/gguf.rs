@@ -65,6 +65,31 @@ fn tokenizers_agree_with_their_originals() {
 }
 
 #[test]
+fn every_pre_tokenizer_keeps_the_whole_text() {
+    // Replaces the string that is a key's value.
+    let replace = |file: &mut Vec<u8>, key: &str, old: &str, new: &str| {
+        let at = file.windows(key.len()).position(|window| window == key.as_bytes()).unwrap() + key.len() + 4;
+        file.splice(at..at + 8 + old.len(), [&(new.len() as u64).to_le_bytes(), new.as_bytes()].concat());
+    };
+    for name in ["olmo", "glm4", "qwen35", "gpt-4o", "kimi-k2", "deepseek-llm", "deepseek-v3"] {
+        let (folder, mut file) = (tempfile::tempdir().unwrap(), fs::read(fixture("gguf/qwen3_moe.gguf")).unwrap());
+        replace(&mut file, "tokenizer.ggml.pre", "qwen2", name);
+        // The header grows by 32 bytes in all, so that the tensors stay aligned.
+        replace(&mut file, "general.name", "qwen3_moe", &"x".repeat(32 + 14 - name.len()));
+        let path = folder.path().join("model.gguf");
+        fs::write(&path, file).unwrap();
+        let tokenizer = Checkpoint::open_gguf(&path).unwrap().tokenizer().unwrap().unwrap();
+        for text in expected("qwen3_moe")["texts"].as_object().unwrap().keys() {
+            assert_eq!(
+                &tokenizer.decode(&tokenizer.encode(text, Spellings::Literal).unwrap()).unwrap(),
+                text,
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
 fn the_template_and_the_end_token_come_from_the_file() {
     let checkpoint = open("llama.gguf");
     let tokenizer = checkpoint.tokenizer().unwrap().unwrap();

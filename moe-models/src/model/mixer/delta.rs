@@ -60,8 +60,12 @@ impl Mixer for DeltaNet {
             cx.issue(CausalConv { x, taps: self.taps[index].clone(), recurrence, out: out.clone() })?;
             split_heads(&cx.unary(SILU, &out)?, width)
         };
-        let q = cx.norm(&self.lengths[0], &convolve(0, q, key_width)?)?;
-        let k = cx.norm(&self.lengths[1], &convolve(1, k, key_width)?)?;
+        let copies = if self.spec.heads_take_turns { self.spec.value_heads / self.spec.key_heads } else { 1 };
+        let prepare = |index: usize, x: Tensor| {
+            let once = join_heads(&cx.norm(&self.lengths[index], &convolve(index, x, key_width)?)?)?;
+            split_heads(&(1..copies).try_fold(once.clone(), |all, _| cx.concat(&all, &once))?, key_width)
+        };
+        let (q, k) = (prepare(0, q)?, prepare(1, k)?);
         let v = convolve(2, v, value_width)?;
         let decay = cx.unary(UnaryFn::Exp, &cx.mul(&cx.unary(UnaryFn::Softplus, &interval)?, &self.rates)?)?;
         let (strength, out) = (cx.unary(UnaryFn::Sigmoid, &strength)?, cx.temporary(DType::F32, v.shape())?);

@@ -1,0 +1,169 @@
+//! From metadata to the config of a family.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use super::{
+    Gguf,
+    architecture::{ARCHITECTURES, Architecture},
+    tensors::ROPE_DIVISORS,
+};
+use crate::{Config, Error, ModelSpec, Result, family};
+
+/// Pairs of a GGUF key, without its architecture, and the config key that gets its value.
+pub type Keys = &'static [(&'static str, &'static str)];
+
+const COMMON_KEYS: Keys = &[
+    ("block_count", "num_hidden_layers"),
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("feed_forward_length", "intermediate_size"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("expert_count", "num_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+];
+
+/// These go into `rope_parameters`.
+const ROPE_KEYS: Keys = &[
+    ("rope.freq_base", "rope_theta"),
+    ("rope.scaling.type", "rope_type"),
+    ("rope.scale_linear", "factor"),
+    ("rope.scaling.factor", "factor"),
+    ("rope.scaling.original_context_length", "original_max_position_embeddings"),
+    ("rope.scaling.yarn_attn_factor", "attention_factor"),
+    ("rope.scaling.yarn_beta_fast", "beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "beta_slow"),
+    ("rope.scaling.yarn_truncate", "truncate"),
+];
+
+impl Gguf {
+    /// The config that the model's family would have, and what that describes.
+    pub(crate) fn describe(&self) -> Result<(Config, ModelSpec)> {
+        let name: String = self.key(|keys| keys.get("general.architecture"))?;
+        let architecture = ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
+            let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
+            self.error(format!(
+                "has the architecture `{name}`, which is not supported; these are: {}",
+                known.join(", ")
+            ))
+        })?;
+        let source = Source { file: self, architecture };
+        self.key(|_| {
+            let config = source.config()?;
+            let spec = family::spec(&config).map_err(|error| source.respell(error))?;
+            source.only("attention.causal", true)?;
+            source.only("rope.dimension_count", spec.positions.rope().map_or(0, |rope| rope.width))?;
+            source.only("rope.scaling.attn_factor", 1.0)?;
+            Ok((config, spec))
+        })
+    }
+}
+
+/// A file, whose keys are named here without their architecture.
+pub struct Source<'a> {
+    file: &'a Gguf,
+    architecture: &'a Architecture,
+}
+
+impl Source<'_> {
+    pub fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture.name)
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.file.metadata.scalars.optional(&self.key(key))
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.file.metadata.scalars.get(&self.key(key))
+    }
+
+    pub fn only<T: DeserializeOwned + PartialEq + std::fmt::Debug>(&self, key: &str, implemented: T) -> Result<()> {
+        self.file.metadata.scalars.only(&self.key(key), implemented)
+    }
+
+    /// An array of truth values, each as one of `spellings`; or null.
+    pub fn per_layer<T: Copy + Into<Value>>(&self, key: &str, spellings: [T; 2]) -> Value {
+        let key = self.key(key);
+        let flags = self.file.metadata.numbers(&key);
+        flags.map_or(Value::Null, |flags| flags.map(|flag| spellings[usize::from(flag != 0.0)]).collect())
+    }
+
+    /// Whether some layer has a tensor of this name.
+    pub fn has_any(&self, name: &str) -> bool {
+        self.file.tensors.keys().any(|whole| whole.strip_suffix(name).is_some_and(|start| start.ends_with('.')))
+    }
+
+    fn keys(&self) -> impl DoubleEndedIterator<Item = Keys> {
+        [COMMON_KEYS].into_iter().chain(self.architecture.keys.iter().copied())
+    }
+
+    fn config(&self) -> Result<Config> {
+        let mut config = self.translate(self.keys())?;
+        // The last layers may predict further tokens, and are skipped.
+        if let Some(further) = self.optional::<u64>("nextn_predict_layers")? {
+            config.insert("num_hidden_layers".into(), self.get::<u64>("block_count")?.saturating_sub(further).into());
+        }
+        let embedding = self.file.tensors.get("token_embd.weight");
+        let embedding = embedding.ok_or_else(|| Error::tensor("token_embd.weight", "is missing from the file"))?;
+        let derived = [
+            ("model_type", json!(self.architecture.model_type)),
+            ("vocab_size", json!(embedding.entry.shape[0])),
+            ("tie_word_embeddings", json!(!self.file.tensors.contains_key("output.weight"))),
+            ("attention_bias", json!(self.has_any("attn_q.bias") || self.has_any("attn_qkv.bias"))),
+            ("rope_parameters", self.rope()?.into()),
+            ("eos_token_id", self.file.end_tokens()?.into()),
+        ];
+        config.extend(derived.map(|(key, value)| (key.into(), value)));
+        (self.architecture.finish)(self, &mut config)?;
+        Ok(Config(config))
+    }
+
+    fn rope(&self) -> Result<Map<String, Value>> {
+        let mut rope = self.translate([ROPE_KEYS].into_iter())?;
+        rope.insert("pairing".into(), self.architecture.pairing.into());
+        rope.entry("rope_theta").or_insert(1e4.into());
+        let is_stretched = rope.get("factor").is_some_and(|factor| factor != 0.0 && factor != 1.0);
+        let kind = rope.entry("rope_type").or_insert("linear".into());
+        if *kind == "none" || (!is_stretched && (*kind == "linear" || *kind == "yarn")) {
+            *kind = "default".into();
+        }
+        if let Some(tensor) = self.file.tensors.get(ROPE_DIVISORS) {
+            if *kind != "default" {
+                return Err(Error::tensor(ROPE_DIVISORS, format!("is not implemented together with {kind} scaling")));
+            }
+            let [pairs @ ..=MAX_PAIRS] = tensor.entry.shape[..] else {
+                return Err(Error::tensor(ROPE_DIVISORS, "must have one value for each pair of channels"));
+            };
+            *kind = "divisors".into();
+            rope.insert("divisors".into(), tensor.matrices(1, [1, pairs])?[0].decode().into_iter().collect());
+        }
+        Ok(rope)
+    }
+
+    fn translate(&self, keys: impl Iterator<Item = Keys>) -> Result<Map<String, Value>> {
+        let mut config = Map::new();
+        for &(key, config_key) in keys.flatten() {
+            let key = self.key(key);
+            if self.file.metadata.is_array(&key) {
+                return Err(Error::config(&key, "has a value for each layer, which is not implemented"));
+            }
+            config.extend(self.file.metadata.scalars.0.get(&key).map(|value| (config_key.into(), value.clone())));
+        }
+        Ok(config)
+    }
+
+    /// Makes a family's complaint name the key that the file has.
+    fn respell(&self, error: Error) -> Error {
+        let Error::Config { key, problem } = error else { return error };
+        let mut keys = self.keys().chain([ROPE_KEYS]).flatten().rev();
+        let found = keys.find(|(_, config_key)| key.split('`').any(|spelling| spelling == *config_key));
+        Error::Config { key: found.map_or(key.clone(), |(key, _)| self.key(key)), problem }
+    }
+}
+
+/// Of the widest head that a family takes.
+const MAX_PAIRS: usize = 1 << 16;

@@ -1,0 +1,87 @@
+//! The names of tensors, which are the same in every architecture but for a few spellings.
+
+use crate::{
+    family::{Stored, Weave},
+    spec::{Delta, ParamId, Part, Term},
+};
+
+const DELTA_INPUTS: &[Part] =
+    &[Part::Delta(Delta::Query), Part::Delta(Delta::Key), Part::Delta(Delta::Value), Part::Delta(Delta::Gate)];
+const DELTA_RATES: &[Part] = &[Part::Delta(Delta::Strength), Part::Delta(Delta::Interval)];
+
+/// Where a file may keep a part, the usual place first. Names lack their layer and their ending.
+pub fn places(part: Part) -> Vec<Stored> {
+    let own = |names: &[&str]| names.iter().map(|&name| Stored::at(name)).collect();
+    let fused = |name: &str, parts, weave| Stored::at(name).fused(parts, weave);
+    let qkv = || fused("attn_qkv", &[Part::Query, Part::Key, Part::Value], Weave::Whole);
+    let gated = || fused("attn_q", &[Part::Query, Part::OutputGate], Weave::Heads);
+    let delta_inputs = |usual| {
+        vec![usual, fused("attn_qkv_gate", DELTA_INPUTS, Weave::Whole), fused("ssm_in", DELTA_INPUTS, Weave::Heads)]
+    };
+    let delta_rates = |name| {
+        vec![
+            Stored::at(name),
+            fused("ssm_ba", DELTA_RATES, Weave::Heads),
+            fused("ssm_beta_alpha", DELTA_RATES, Weave::Whole),
+        ]
+    };
+    match part {
+        Part::Embedding => own(&["token_embd"]),
+        Part::FinalNorm => own(&["output_norm"]),
+        Part::Head => own(&["output"]),
+        Part::AttentionNorm => own(&["attn_norm"]),
+        Part::Query => vec![gated(), qkv()],
+        Part::OutputGate => vec![gated()],
+        Part::Key => vec![Stored::at("attn_k"), qkv()],
+        Part::Value => vec![Stored::at("attn_v"), qkv()],
+        Part::Output => own(&["attn_output"]),
+        Part::QueryNorm => own(&["attn_q_norm", "attn_q_a_norm"]),
+        Part::KeyNorm => own(&["attn_k_norm", "attn_kv_a_norm"]),
+        Part::Sinks => own(&["attn_sinks"]),
+        Part::QueryDown => own(&["attn_q_a"]),
+        Part::QueryUp => own(&["attn_q_b"]),
+        Part::Latent => own(&["attn_kv_a_mqa"]),
+        Part::KeyUp => own(&["attn_k_b"]),
+        Part::ValueUp => own(&["attn_v_b"]),
+        Part::IndexQuery => own(&["indexer.attn_q_b"]),
+        Part::IndexWeights => own(&["indexer.proj"]),
+        Part::IndexKey => own(&["indexer.attn_k"]),
+        Part::IndexKeyNorm => own(&["indexer.k_norm"]),
+        Part::Delta(Delta::Query | Delta::Key | Delta::Value) => {
+            delta_inputs(fused("attn_qkv", &DELTA_INPUTS[..3], Weave::Whole))
+        }
+        Part::Delta(Delta::Gate) => delta_inputs(Stored::at("attn_gate")),
+        Part::Delta(Delta::Strength) => delta_rates("ssm_beta"),
+        Part::Delta(Delta::Interval) => delta_rates("ssm_alpha"),
+        Part::Delta(Delta::IntervalBias) => own(&["ssm_dt"]),
+        Part::Delta(Delta::LogRate) => own(&["ssm_a"]),
+        Part::Delta(Delta::Taps) => own(&["ssm_conv1d"]),
+        Part::Delta(Delta::Norm) => own(&["ssm_norm"]),
+        Part::Delta(Delta::Output) => own(&["ssm_out"]),
+        Part::FeedForwardNorm => own(&["ffn_norm", "post_attention_norm", "attn_output_norm"]),
+        Part::Router => own(&["ffn_gate_inp"]),
+        Part::Balance => own(&["exp_probs_b"]),
+        Part::Experts(projection) => {
+            let name = projection.name();
+            let mut places: Vec<_> = own(&[&format!("ffn_{name}_exps"), &format!("ffn_{name}.{{e}}")]);
+            let both = fused("ffn_gate_up_exps", Stored::GATE_UP, Weave::Whole);
+            places.extend(Stored::GATE_UP.contains(&part).then_some(both));
+            places
+        }
+        Part::Shared(projection) => own(&[&format!("ffn_{}_shexp", projection.name())]),
+        Part::SharedGate => own(&["ffn_gate_inp_shexp"]),
+        Part::Dense(projection) => own(&[&format!("ffn_{}", projection.name())]),
+        // No architecture that is read from GGUF has the others, so a file would lack this name.
+        other => own(&[&format!("{other:?}")]),
+    }
+}
+
+/// The whole name, which may still have `{e}` for the expert.
+pub fn full_name(id: ParamId, stored: &Stored) -> String {
+    let ending = match (id.part, id.term) {
+        (Part::Delta(Delta::LogRate), _) => "",
+        (Part::Balance | Part::Delta(Delta::IntervalBias), _) | (_, Term::Bias) => ".bias",
+        (_, Term::Weight) => ".weight",
+    };
+    format!("{}{}{ending}", id.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default(), stored.name)
+}
