@@ -1,6 +1,6 @@
 //! A backend's first day: one primitive and one fused op of its own, and the reference for memory and the rest.
 //!
-//! Move ops over one at a time, and run the suite after each.
+//! Move ops over one at a time, and run the suite after each. With memory of its own, it implements `Backend` itself.
 
 use std::sync::Arc;
 
@@ -10,7 +10,11 @@ use ndarray::Axis;
 
 struct Mine;
 
-impl Backend for Mine {
+impl Wrapper for Mine {
+    fn inner(&self) -> &dyn Backend {
+        &Reference
+    }
+
     fn name(&self) -> &str {
         "mine"
     }
@@ -35,22 +39,6 @@ impl Backend for Mine {
             }
             _ => Reference.run(op),
         }
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        Reference.alloc(bytes)
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        Reference.load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        Reference.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        Reference.read(src, bytes)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use moe_core::{Backend, Buffer, CheckedOp, Device, HostMatrix, Op, Replay, Result, Tensor, op::Access};
+use moe_core::{Backend, CheckedOp, Device, Replay, Result, Tensor, Wrapper, op::Access};
 
 /// A NaN as f32, and as u32 an index that is out of range without being `NONE`.
 const POISON: u32 = 0x7fc0_dead;
@@ -26,33 +26,9 @@ fn poison(device: &Device, tensors: &[Tensor]) -> Result<()> {
     tensors.iter().try_for_each(|tensor| device.write(tensor, bytemuck::cast_slice(&vec![POISON; tensor.len()])))
 }
 
-impl Backend for Poisoned {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn supports(&self, op: &Op) -> bool {
-        self.0.supports(op)
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        self.0.alloc(bytes)
-    }
-
-    fn holds_int4(&self) -> bool {
-        self.0.holds_int4()
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        self.0.load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.0.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.0.read(src, bytes)
+impl Wrapper for Poisoned {
+    fn inner(&self) -> &dyn Backend {
+        &*self.0
     }
 
     fn run(&self, op: &CheckedOp) -> Result<()> {

@@ -22,29 +22,13 @@ fn altered(run: impl Fn(&Cx, Op) -> Result<()> + Send + Sync + 'static) -> Devic
     Arc::new(Altered { run: Box::new(run), is_fusing: true, freezes_plans: false })
 }
 
-impl Backend for Altered {
-    fn name(&self) -> &str {
-        "altered"
+impl Wrapper for Altered {
+    fn inner(&self) -> &dyn Backend {
+        &Reference
     }
 
     fn supports(&self, op: &Op) -> bool {
         self.is_fusing || !op.is_composite()
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        Reference.alloc(bytes)
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        Reference.load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        Reference.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        Reference.read(src, bytes)
     }
 
     fn run(&self, op: &CheckedOp) -> Result<()> {

@@ -135,6 +135,7 @@ mod setting;
 mod tensor;
 mod tokens;
 mod trace;
+mod wrapper;
 
 pub use backend::{Backend, Device, Replay};
 pub use balancer::Balancer;
@@ -154,3 +155,4 @@ pub use sample::Draw;
 pub use tensor::{Buffer, CacheType, DType, Element, NONE, PAGE_TOKENS, Tensor, TensorId};
 pub use tokens::{Among, Layout, Tokens, When};
 pub use trace::{Load, RouteTrace};
+pub use wrapper::Wrapper;

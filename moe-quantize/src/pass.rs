@@ -9,8 +9,8 @@ use std::{
 };
 
 use moe_core::{
-    Backend, Buffer, CacheType, CheckedOp, Cx, DType, Device, Error, HostMatrix, NONE, Op, PAGE_TOKENS, Result, Tensor,
-    op::Sequences,
+    Backend, Buffer, CacheType, CheckedOp, Cx, DType, Device, Error, HostMatrix, NONE, Op, PAGE_TOKENS, Result,
+    Wrapper, op::Sequences,
 };
 use moe_models::{
     Checkpoint, Model, Param, Role, WeightSource,
@@ -100,17 +100,13 @@ impl WeightSource for Labelled<'_> {
     }
 }
 
-impl Backend for Watcher {
-    fn name(&self) -> &str {
-        self.device.name()
+impl Wrapper for Watcher {
+    fn inner(&self) -> &dyn Backend {
+        &*self.device
     }
 
     fn supports(&self, _: &Op) -> bool {
         true
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        self.device.alloc(bytes)
     }
 
     fn holds_int4(&self) -> bool {
@@ -121,14 +117,6 @@ impl Backend for Watcher {
         let param = self.params.lock().unwrap_or_else(PoisonError::into_inner).remove(&address(matrices));
         let param = param.ok_or_else(|| Error::operands("quantize", "a weight is no parameter of the model"))?;
         Ok(Arc::new(Stored { param, matrices: matrices.into() }))
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.device.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.device.read(src, bytes)
     }
 
     fn run(&self, op: &CheckedOp) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use moe_conformance::Reference;
-use moe_core::{Backend, Buffer, CheckedOp, Cx, HostMatrix, Op, Result, Scope, Tensor, description::Strategy as Named};
+use moe_core::{Backend, CheckedOp, Cx, Op, Result, Scope, Wrapper, description::Strategy as Named};
 use ndarray::{Array1, Array2, Array3, Axis};
 use proptest::{prelude::*, sample::select};
 
@@ -213,29 +213,13 @@ fn two_thousand_experts_work_with_every_router() {
 /// Claims every op, so that a plan shows what a fusing backend would get.
 struct Fusing;
 
-impl Backend for Fusing {
-    fn name(&self) -> &str {
-        "fusing"
+impl Wrapper for Fusing {
+    fn inner(&self) -> &dyn Backend {
+        &Reference
     }
 
     fn supports(&self, _: &Op) -> bool {
         true
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        Reference.alloc(bytes)
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        Reference.load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        Reference.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        Reference.read(src, bytes)
     }
 
     fn run(&self, op: &CheckedOp) -> Result<()> {

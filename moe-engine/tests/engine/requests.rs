@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 use moe_core::{
-    Backend, Buffer, CacheType, CheckedOp, Cx, Device, Draw, HostMatrix, Op, RouteInput, Router, Routing, Scope,
-    Tensor, format::Bits,
+    Backend, Buffer, CacheType, Cx, Device, Draw, HostMatrix, RouteInput, Router, Routing, Scope, Tensor, Wrapper,
+    format::Bits,
 };
 use moe_engine::{
     Engine, Error, Event, Feed, FinishReason, Request, Runner, Sampling, Sequence, Settings,
@@ -99,13 +99,9 @@ struct Counting {
     bytes_read: AtomicUsize,
 }
 
-impl Backend for Counting {
-    fn name(&self) -> &str {
-        "counting"
-    }
-
-    fn supports(&self, op: &Op) -> bool {
-        self.inner.supports(op)
+impl Wrapper for Counting {
+    fn inner(&self) -> &dyn Backend {
+        &*self.inner
     }
 
     fn alloc(&self, bytes: usize) -> moe_core::Result<Buffer> {
@@ -113,21 +109,9 @@ impl Backend for Counting {
         self.inner.alloc(bytes)
     }
 
-    fn load(&self, matrices: &[HostMatrix]) -> moe_core::Result<Buffer> {
-        self.inner.load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> moe_core::Result<()> {
-        self.inner.write(dst, bytes)
-    }
-
     fn read(&self, src: &Tensor, bytes: &mut [u8]) -> moe_core::Result<()> {
         self.bytes_read.fetch_add(bytes.len(), Ordering::Relaxed);
         self.inner.read(src, bytes)
-    }
-
-    fn run(&self, op: &CheckedOp) -> moe_core::Result<()> {
-        self.inner.run(op)
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{
 
 use moe_backend_cpu::Cpu;
 use moe_core::{
-    Backend, Buffer, CheckedOp, Cx, Device, HostMatrix, NONE, Op, Result, Tensor,
+    Backend, Buffer, Cx, Device, NONE, Result, Wrapper,
     balancer::{AuxLoss, LossFree},
 };
 use moe_learn::{Learner, Lora, Method, Rates, Row, Settings};
@@ -58,34 +58,14 @@ fn threads_recomputation_and_resuming_change_no_bit() {
 /// Counts the bytes that are allocated.
 struct Metered(Device, AtomicUsize);
 
-impl Backend for Metered {
-    fn name(&self) -> &str {
-        "metered"
-    }
-
-    fn supports(&self, op: &Op) -> bool {
-        self.0.supports(op)
+impl Wrapper for Metered {
+    fn inner(&self) -> &dyn Backend {
+        &*self.0
     }
 
     fn alloc(&self, bytes: usize) -> Result<Buffer> {
         self.1.fetch_add(bytes, Relaxed);
         self.0.alloc(bytes)
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        self.0.load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.0.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.0.read(src, bytes)
-    }
-
-    fn run(&self, op: &CheckedOp) -> Result<()> {
-        self.0.run(op)
     }
 }
 

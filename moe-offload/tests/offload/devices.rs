@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use moe_conformance::Reference;
-use moe_core::{Backend, Buffer, CheckedOp, Device, HostMatrix, Op, Result, Tensor};
+use moe_core::{Backend, Buffer, Device, HostMatrix, Result, Wrapper};
 use moe_engine::{
     ExpertUsage, Runner,
     trace::{TokenRoute, TraceHeader, TraceReader, TraceWriter},
@@ -19,37 +19,17 @@ const TOLERANCE: f32 = 2e-4;
 /// Keeps its own copy of each weight, as a GPU does.
 struct Copying(Device);
 
-impl Backend for Copying {
+impl Wrapper for Copying {
+    fn inner(&self) -> &dyn Backend {
+        &*self.0
+    }
+
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
         let copy = |matrix: &HostMatrix| {
             let [codes, scales] = [matrix.codes(), matrix.scales()].map(|bytes| bytes.to_vec().into());
             HostMatrix::new(matrix.format(), [matrix.rows(), matrix.cols()], codes, scales)
         };
         self.0.load(&matrices.iter().map(copy).collect::<Result<Vec<_>>>()?)
-    }
-
-    fn name(&self) -> &str {
-        "copying"
-    }
-
-    fn supports(&self, op: &Op) -> bool {
-        self.0.supports(op)
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        self.0.alloc(bytes)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.0.write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.0.read(src, bytes)
-    }
-
-    fn run(&self, op: &CheckedOp) -> Result<()> {
-        self.0.run(op)
     }
 }
 

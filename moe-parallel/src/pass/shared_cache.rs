@@ -2,9 +2,7 @@
 //!
 //! That lets the ranks share the rows of one sequence with no change to any kind of attention.
 
-use moe_core::{
-    Backend, Buffer, CheckedOp, Cx, DType, Device, HostMatrix, Op, Parcel, Replay, Result, Tensor, op::Store,
-};
+use moe_core::{Backend, CheckedOp, Cx, DType, Device, Op, Parcel, Replay, Result, Tensor, Wrapper, op::Store};
 
 use crate::{Team, ranks::end_to_end};
 
@@ -56,33 +54,13 @@ fn is_store(op: &CheckedOp) -> bool {
     matches!(**op, Op::Store(_))
 }
 
-impl Backend for SharedCache {
-    fn name(&self) -> &str {
-        self.inner.backend().name()
+impl Wrapper for SharedCache {
+    fn inner(&self) -> &dyn Backend {
+        &**self.inner.backend()
     }
 
     fn supports(&self, op: &Op) -> bool {
         !matches!(op, Op::RotateStore(_)) && self.inner.backend().supports(op)
-    }
-
-    fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        self.inner.backend().alloc(bytes)
-    }
-
-    fn holds_int4(&self) -> bool {
-        self.inner.backend().holds_int4()
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        self.inner.backend().load(matrices)
-    }
-
-    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.inner.backend().write(dst, bytes)
-    }
-
-    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.inner.backend().read(src, bytes)
     }
 
     fn run(&self, op: &CheckedOp) -> Result<()> {
@@ -111,7 +89,7 @@ impl Replay for Segments {
         self.segments.iter_mut().try_for_each(|(ops, compiled)| match compiled {
             Some(compiled) => compiled.replay(),
             None if is_store(&ops[0]) => self.backend.store(ops),
-            None => ops.iter().try_for_each(|op| self.backend.run(op)),
+            None => ops.iter().try_for_each(|op| self.backend.inner().run(op)),
         })
     }
 }

@@ -1,0 +1,106 @@
+//! Backends that change a few things about another.
+
+use bytes::Bytes;
+
+use crate::{Backend, Buffer, CheckedOp, Format, HostMatrix, Op, Replay, Result, Tensor};
+
+/// A [`Backend`] that is another one, but for the methods that it replaces.
+///
+/// [`compile`](Self::compile) alone is not passed on, since replays would then go past a replaced [`run`](Self::run).
+#[expect(missing_docs, reason = "they are those of `Backend`")]
+pub trait Wrapper: Send + Sync {
+    /// The backend that does the rest.
+    fn inner(&self) -> &dyn Backend;
+
+    fn name(&self) -> &str {
+        self.inner().name()
+    }
+
+    fn supports(&self, op: &Op) -> bool {
+        self.inner().supports(op)
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        self.inner().alloc(bytes)
+    }
+
+    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
+        self.inner().load(matrices)
+    }
+
+    fn holds_int4(&self) -> bool {
+        self.inner().holds_int4()
+    }
+
+    fn repack(&self, matrix: &HostMatrix) -> Option<Vec<u8>> {
+        self.inner().repack(matrix)
+    }
+
+    fn load_repacked(&self, format: Format, shape: [usize; 2], matrices: &[Bytes]) -> Result<Buffer> {
+        self.inner().load_repacked(format, shape, matrices)
+    }
+
+    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
+        self.inner().write(dst, bytes)
+    }
+
+    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.inner().read(src, bytes)
+    }
+
+    fn run(&self, op: &CheckedOp) -> Result<()> {
+        self.inner().run(op)
+    }
+
+    fn compile(&self, _ops: &[CheckedOp]) -> Result<Option<Box<dyn Replay>>> {
+        Ok(None)
+    }
+}
+
+#[deny(clippy::missing_trait_methods, reason = "a provided method would silently replace the inner backend's")]
+#[diagnostic::do_not_recommend]
+impl<W: Wrapper> Backend for W {
+    fn name(&self) -> &str {
+        Wrapper::name(self)
+    }
+
+    fn supports(&self, op: &Op) -> bool {
+        Wrapper::supports(self, op)
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        Wrapper::alloc(self, bytes)
+    }
+
+    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
+        Wrapper::load(self, matrices)
+    }
+
+    fn holds_int4(&self) -> bool {
+        Wrapper::holds_int4(self)
+    }
+
+    fn repack(&self, matrix: &HostMatrix) -> Option<Vec<u8>> {
+        Wrapper::repack(self, matrix)
+    }
+
+    fn load_repacked(&self, format: Format, shape: [usize; 2], matrices: &[Bytes]) -> Result<Buffer> {
+        Wrapper::load_repacked(self, format, shape, matrices)
+    }
+
+    fn write(&self, dst: &Tensor, bytes: &[u8]) -> Result<()> {
+        Wrapper::write(self, dst, bytes)
+    }
+
+    fn read(&self, src: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        Wrapper::read(self, src, bytes)
+    }
+
+    fn run(&self, op: &CheckedOp) -> Result<()> {
+        Wrapper::run(self, op)
+    }
+
+    fn compile(&self, ops: &[CheckedOp]) -> Result<Option<Box<dyn Replay>>> {
+        Wrapper::compile(self, ops)
+    }
+}
