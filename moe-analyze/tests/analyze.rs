@@ -1,15 +1,13 @@
 //! Statistics against those of transformers' routers, and against routing that is dictated.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{path::Path, sync::Arc};
 
 use moe_analyze::{Analysis, Balance, Report, Saliency};
 use moe_backend_cpu::Cpu;
 use moe_core::{CacheType, Cx, Device, RouteInput, Router, Routing, Scope};
 use moe_engine::{Settings, trace::TraceReader};
 use moe_models::{Checkpoint, Model, Progress};
+use moe_testing::fixture;
 use proptest::prelude::*;
 use serde::Deserialize;
 
@@ -34,10 +32,6 @@ struct ExpectedLayer {
     reuse: f64,
     together: Vec<Vec<u64>>,
     reap: Vec<f64>,
-}
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
 fn expected(name: &str) -> Expected {

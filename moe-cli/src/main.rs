@@ -18,6 +18,9 @@ use clap::Parser;
 /// Run, measure and study Mixture-of-Experts models.
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Examples:
+  moe-cli run -p \"Why is the sky blue?\"
+  moe-cli help serve")]
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,

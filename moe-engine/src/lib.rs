@@ -3,17 +3,23 @@
 //! A [`Runner`] feeds ragged batches through a model and its paged cache. The [`Engine`] schedules requests on one;
 //! [`score`] and [`bench`](mod@bench) drive one directly.
 //!
-//! ```no_run
+//! This program needs the crates `moe-engine`, `moe-models` and `moe-backend-cpu`:
+//!
+//! ```
 //! use moe_engine::{Engine, Request, Settings};
 //! use moe_models::{Checkpoint, Message, Progress};
 //!
-//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let checkpoint = Checkpoint::open("ibm-granite/granite-3.1-1b-a400m-instruct", &Progress::default())?;
-//! let mut engine = Engine::open(moe_backend_cpu::Cpu::device(4)?, &checkpoint, Settings::default())?;
-//! let prompt = engine.tokenizer()?.chat(&[Message::new("user", "Why is the sky blue?")])?;
-//! println!("{}", engine.generate(Request::new(prompt, 200))?.text);
-//! # Ok(())
-//! # }
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let model = "ibm-granite/granite-3.1-1b-a400m-instruct"; // or a folder, or a GGUF file
+//! #   let model = &moe_testing::fixture("granitemoeshared").display().to_string();
+//!     let checkpoint = Checkpoint::open(model, &Progress::default())?;
+//!     let mut engine = Engine::open(moe_backend_cpu::Cpu::device(2)?, &checkpoint, Settings::default())?;
+//!     let prompt = engine.tokenizer()?.chat(&[Message::new("user", "Why is the sky blue?")])?;
+//!     let answer = engine.generate(Request::new(prompt, 200))?;
+//! #   assert!(!answer.text.is_empty());
+//!     println!("{}", answer.text);
+//!     Ok(())
+//! }
 //! ```
 
 pub mod bench;

@@ -138,7 +138,6 @@ impl ExpertCache for Tiers {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
 
     use moe_core::{DType, Format, HostMatrix, dispatcher::Dropless};
     use moe_models::{
@@ -172,7 +171,7 @@ mod tests {
 
     /// A cold cache of `slots` over such experts.
     fn tiers(cx: &Cx, gains: Gains, slots: usize) -> Tiers {
-        let config = Config::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/mixtral")).unwrap();
+        let config = Config::read(&moe_testing::fixture("mixtral")).unwrap();
         let folder = tempfile::tempdir().unwrap();
         Save::new(&config, &gains, Format::F32).write(folder.path(), &Default::default()).unwrap();
         let (Checkpoint { spec, weights, .. }, mut layers) =

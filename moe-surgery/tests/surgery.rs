@@ -1,20 +1,14 @@
 //! Pruned and upcycled checkpoints, against what transformers computes.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use moe_backend_cpu::Cpu;
 use moe_core::CacheType;
 use moe_engine::{Engine, Settings, score};
 use moe_models::{Checkpoint, Progress, WeightSource, spec::Part};
 use moe_surgery::{Pruning, Upcycling};
+use moe_testing::{checkpoints, fixture, shared};
 use serde_json::Value;
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
-}
 
 fn open(path: &Path) -> Checkpoint {
     Checkpoint::open(path.to_str().unwrap(), &Progress::default()).unwrap()
@@ -50,11 +44,8 @@ fn a_pruned_model_computes_what_transformers_does_without_those_experts() {
 /// The writer cuts bytes by tensor name, and `Pruning::weights` picks decoded rows, so each checks the other.
 #[test]
 fn every_family_keeps_its_values_and_its_quantisation() {
-    let above = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared/oracle/cases"));
-    let parents = above.filter(|cases| cases.is_dir()).take(1).chain([fixture("")]);
-    let folders = parents.flat_map(|parent| fs::read_dir(parent).unwrap()).map(|entry| entry.unwrap().path());
     let mut shrunk = 0;
-    for folder in folders.filter(|folder| folder.join("config.json").exists() && !folder.ends_with("llama")) {
+    for folder in checkpoints().into_iter().filter(|folder| !folder.ends_with("llama")) {
         let (source, out) = (open(&folder), tempfile::tempdir().unwrap());
         let pruning = (1..=64).find_map(|keep| Pruning::new(&source, keep).ok()).unwrap();
         shrunk += usize::from(pruning.spec().total_parameters() < source.spec.total_parameters());
@@ -83,8 +74,7 @@ fn each_group_keeps_its_own_best_and_ties_go_to_the_lower_id() {
 
 #[test]
 fn an_upcycled_model_starts_with_the_dense_ones_outputs_and_distinct_routers() {
-    let oracle = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|up| up.join("shared/oracle/cases/llama"));
-    for folder in oracle.filter(|case| case.is_dir()).take(1).chain([fixture("llama")]) {
+    for folder in shared("oracle/cases/llama").into_iter().chain([fixture("llama")]) {
         let (source, out) = (open(&folder), tempfile::tempdir().unwrap());
         let upcycling = Upcycling::new(&source, 5, 3, 0).unwrap();
         upcycling.write(out.path(), &Progress::default()).unwrap();

@@ -143,6 +143,10 @@ fn new_model(recipe: &Recipe, vocabulary: &Vocabulary) -> Result<(Config, ModelS
     if matches!(Family::of(&config)?.names, Names::None) {
         return Err(Error::recipe("model.model_type", "this family has no checkpoints, so it could not be saved"));
     }
+    let family: String = config.get("model_type")?;
+    if let Some(class) = family::class_name(&family).filter(|_| !given.contains_key("architectures")) {
+        config.0.insert("architectures".into(), json!([class]));
+    }
 
     // A family reads a key if nonsense under it makes a difference.
     let is_read = |key: &String| {
@@ -152,7 +156,6 @@ fn new_model(recipe: &Recipe, vocabulary: &Vocabulary) -> Result<(Config, ModelS
     };
     match given.keys().find(|key| !is_read(key)) {
         Some(key) => {
-            let family: String = config.get("model_type")?;
             let problem = format!("the family `{family}` has no such key, or another key overrides it");
             Err(Error::recipe(format_args!("model.{key}"), problem))
         }

@@ -8,7 +8,11 @@ use serde_json::json;
 use crate::output::{note, show_line};
 
 #[derive(clap::Args)]
-#[command(after_help = "The cache is in $MOE_CACHE, or else in `moe` in the user's cache folder.")]
+#[command(after_help = "The cache is in $MOE_CACHE, or else in `moe` in the user's cache folder.
+
+Examples:
+  moe-cli cache list
+  moe-cli cache clear")]
 pub struct Cache {
     /// What to do
     #[arg(value_enum, default_value_t = Action::List)]

@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
-  moe-cli compare recipes/experiments/{top-2,dense}.toml --data book.txt -o moe-or-dense --steps 500")]
+  moe-cli compare recipes/experiments/top-2.toml recipes/experiments/dense.toml --data book.txt -o moe-or-dense")]
 pub struct Compare {
     /// TOML files, or built-in recipes
     #[arg(required = true, value_name = "RECIPE")]

@@ -11,6 +11,8 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  moe-cli devices --json")]
 pub struct Devices {
     /// Print one JSON object
     #[arg(long)]

@@ -4,6 +4,7 @@ mod analyze;
 mod bench;
 mod cache;
 mod compare;
+mod completions;
 mod devices;
 mod eval;
 mod inspect;
@@ -48,6 +49,8 @@ pub enum Command {
     Quantize(quantize::Quantize),
     /// List or clear the converted models that --weights keeps
     Cache(cache::Cache),
+    /// Print the script with which a shell completes commands and options
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -68,6 +71,7 @@ impl Command {
             Self::Devices(command) => command.execute(),
             Self::Quantize(command) => command.execute(),
             Self::Cache(command) => command.execute(),
+            Self::Completions(command) => command.execute(),
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::{
   moe-cli serve --weights q8
   curl localhost:8080/v1/chat/completions -d '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'")]
 pub struct Serve {
-    /// A hub id (owner/name[@revision]) or a checkpoint
+    /// A hub id (owner/name[@revision]), a checkpoint folder or a GGUF file
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// The address to listen on

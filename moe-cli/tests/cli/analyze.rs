@@ -1,6 +1,6 @@
 //! `analyze`, its page and its trace, and `eval --replay`.
 
-use std::{env, fs, io::Write, path::Path, process::Command};
+use std::{env, fs, path::Path, process::Command};
 
 use serde_json::{Value, json};
 
@@ -37,13 +37,6 @@ pub fn with_texts() -> Cli {
     cli.file("prose", PROSE);
     cli.file("markup", MARKUP);
     cli
-}
-
-/// CI installs every tool, so there none may be missing.
-#[expect(clippy::explicit_write, reason = "the harness hides what `eprintln!` writes")]
-fn skip(tool: &str) {
-    assert!(env::var_os("CI").is_none(), "{tool} is missing");
-    writeln!(std::io::stderr(), "SKIPPED: {tool} is not available").unwrap();
 }
 
 #[test]
@@ -84,7 +77,9 @@ fn a_replay_overrules_the_models_own_routers() {
 
 #[test]
 fn numpy_opens_a_trace_and_what_it_saves_can_be_replayed() {
-    let Some(python) = env::var_os("MOE_TEST_NUMPY_PYTHON") else { return skip("MOE_TEST_NUMPY_PYTHON") };
+    let Some(python) = env::var_os("MOE_TEST_NUMPY_PYTHON") else {
+        return moe_testing::skip_outside_ci("MOE_TEST_NUMPY_PYTHON is not available");
+    };
     let cli = Cli::new();
     let report = run(&cli, "analyze @mixtral --tokens 5,9,2,7,7 --kv f32 --trace routes.npy");
     let script = "import numpy as np
@@ -154,7 +149,9 @@ fn the_page_works_in_a_browser_and_markup_stays_text() {
     let name = if cfg!(unix) { "<u>name" } else { "name" };
     cli.file(name, MARKUP);
     let report = run(&cli, &format!("analyze MODEL --text prose --text {name} --html page.html"));
-    let Some(found) = probe(&cli, &cli.path("page.html")) else { return skip("chromium") };
+    let Some(found) = probe(&cli, &cli.path("page.html")) else {
+        return moe_testing::skip_outside_ci("chromium is not available");
+    };
     let load = &report["layers"][1]["load"][3];
     let expected = json!({
         "passages": [format!("<s>{PROSE}"), format!("<s>{MARKUP}")],

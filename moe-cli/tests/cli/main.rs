@@ -3,6 +3,8 @@
 mod analyze;
 mod basics;
 mod devices;
+#[cfg(unix)]
+mod docs;
 mod gguf;
 mod hub;
 mod memory;
@@ -12,15 +14,16 @@ mod quantize;
 #[cfg(unix)]
 mod serve;
 mod surgery;
+mod terminal;
 mod train;
 
 use std::{
     ffi::OsStr,
     io::Write,
-    path::Path,
     process::{Command, Output, Stdio},
 };
 
+use moe_testing::fixture;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -65,10 +68,6 @@ impl Cli {
         std::fs::write(self.path(name), contents).unwrap();
         self.path(name)
     }
-}
-
-fn fixture(name: &str) -> std::path::PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
 fn stdout(output: Output) -> String {

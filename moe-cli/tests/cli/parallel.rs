@@ -33,8 +33,7 @@ const SETTINGS: [(&str, &str); 10] = [
 pub fn has_mpi() -> bool {
     let is_found = Command::new("mpirun").arg("--version").output().is_ok();
     if !is_found {
-        assert!(env::var_os("CI").is_none(), "mpirun is not installed");
-        eprintln!("skipped: mpirun is not installed");
+        moe_testing::skip_outside_ci("mpirun is not installed");
     }
     is_found
 }
@@ -251,7 +250,7 @@ fn ranks_in_two_network_namespaces_give_the_logprobs_of_one_process() {
     let notes =
         output.as_ref().map_or_else(ToString::to_string, |output| String::from_utf8_lossy(&output.stderr).into());
     if !notes.lines().any(|line| line == "ready") {
-        return eprintln!("skipped: this machine lets no test make network namespaces: {notes}");
+        return moe_testing::skip(&format!("this machine lets no test make network namespaces: {notes}"));
     }
     let alone = cli.json(&words, &[]);
     assert_same_logprobs(&parse(output.unwrap()), &alone);

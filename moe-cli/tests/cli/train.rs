@@ -6,7 +6,7 @@ use std::{
 
 use super::*;
 
-const TINY: &str = "train tiny --threads 1 --set model.hidden_size=16 --set model.num_hidden_layers=1 \
+pub const TINY: &str = "train tiny --threads 1 --set model.hidden_size=16 --set model.num_hidden_layers=1 \
                     --set model.intermediate_size=16 --set model.num_local_experts=4 --set data.context=32 --set data.batch=2";
 
 fn text(cli: &Cli) -> PathBuf {
@@ -24,6 +24,8 @@ fn a_new_model_continues_text_and_one_that_learnt_chats_answers_and_stops() {
             assert!(summary[key].is_number(), "{key}");
         }
         assert_eq!(cli.json("run -n 9 --temperature 0 -p", &[&prompt, &folder])["text"], answer);
+        let config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+        assert_eq!(config["architectures"], serde_json::json!(["MixtralForCausalLM"]));
     }
 }
 

@@ -45,7 +45,7 @@ fn real_granite_matches_transformers() {
 #[test]
 fn real_granite_gives_the_same_tokens_on_vulkan() {
     let Some(path) = shared("oracle/granite.json") else { return };
-    let Some(device) = vulkan() else { return skip("Vulkan") };
+    let Some(device) = vulkan() else { return skip("Vulkan has no device") };
     let case = read_json::<Vec<Case>>(&path).into_iter().min_by_key(|case| case.prompt_tokens.len()).unwrap();
     let checkpoint = Checkpoint::open(GRANITE, &Progress::default()).unwrap();
     let mut engine = Engine::open(device, &checkpoint, Default::default()).unwrap();

@@ -7,13 +7,14 @@ mod requests;
 mod sharing;
 mod traces;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use moe_backend_cpu::Cpu;
 use moe_backend_vulkan::{Options, Vulkan};
 use moe_conformance::Reference;
 use moe_core::{CacheType, Device};
 use moe_engine::{Completion, Engine, Event, RequestId, Settings};
+use moe_testing::{fixture, shared, skip};
 
 /// Runs every oracle case on each backend. A device of `None` skips its backend.
 macro_rules! backends {
@@ -22,7 +23,7 @@ macro_rules! backends {
         fn $name() {
             match $device {
                 Some(device) => oracle::check_all(&device),
-                None => skip(stringify!($name)),
+                None => skip(concat!(stringify!($name), " has no device")),
             }
         }
     )*};
@@ -46,27 +47,6 @@ fn vulkan() -> Option<Device> {
 
 fn exact(step_tokens: usize) -> Settings {
     Settings { cache: CacheType::F32, step_tokens, ..Settings::default() }
-}
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
-}
-
-/// A path in the `shared` folder, which may lie beside the checkout or further up.
-fn shared(path: &str) -> Option<PathBuf> {
-    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared"));
-    let found = folders.find(|folder| folder.join("oracle").is_dir());
-    if found.is_none() {
-        skip(&format!("shared/{path}"));
-    }
-    Some(found?.join(path))
-}
-
-/// Writes past the test harness, which would hide the output of a test that passes.
-#[expect(clippy::explicit_write)]
-fn skip(what: &str) {
-    use std::io::Write;
-    writeln!(std::io::stderr(), "SKIPPED: {what} is not available").unwrap();
 }
 
 fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> T {

@@ -3,14 +3,14 @@
 use std::{
     fs,
     panic::{AssertUnwindSafe, catch_unwind},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use moe_core::Device;
 use moe_engine::{Engine, Request, Settings, score};
 use moe_models::Checkpoint;
 
-use crate::{exact, finish_all, fixture, read_json, shared};
+use crate::{exact, finish_all, fixture, read_json};
 
 /// Far above the rounding of f32 sums, and far below the effect of any wrong formula.
 const TOLERANCE: f64 = 2e-4;
@@ -27,7 +27,7 @@ pub struct Expected {
 
 /// Checks every case in the fixtures, and in `$MOE_ORACLE` or else the shared folder.
 pub fn check_all(device: &Device) {
-    let more = std::env::var_os("MOE_ORACLE").map(PathBuf::from).or_else(|| shared("oracle/cases"));
+    let more = moe_testing::oracle_cases();
     let mut failed = Vec::new();
     for folder in [fixture("")].into_iter().chain(more) {
         let entries = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());

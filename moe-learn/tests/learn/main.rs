@@ -4,33 +4,16 @@ mod encoders;
 mod families;
 mod steps;
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::path::Path;
 
 use moe_backend_cpu::Cpu;
 use moe_core::{Cx, Tensor};
 use moe_learn::{Learner, Row, Settings};
 use moe_models::Checkpoint;
+use moe_testing::{fixture, oracle_cases};
 
 fn cpu() -> Cx {
     Cx::new(Cpu::device(1).unwrap())
-}
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
-}
-
-fn oracle_cases() -> Option<PathBuf> {
-    let mut folders =
-        Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared/oracle/cases"));
-    let found = folders.find(|folder| folder.is_dir());
-    if found.is_none() {
-        // Past the harness, which would hide the output of a test that passes.
-        std::io::stderr().write_all(b"SKIPPED: shared/oracle is not available\n").unwrap();
-    }
-    found
 }
 
 fn open(cx: &Cx, folder: &Path, settings: Settings) -> Learner {

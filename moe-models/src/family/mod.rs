@@ -1,5 +1,6 @@
 //! Model families. Each is a function from its config to a [`ModelSpec`], and a table of tensor names.
 
+mod classes;
 mod common;
 mod dbrx;
 mod deepseek;
@@ -20,6 +21,7 @@ mod shapes;
 mod stored;
 mod switch;
 
+pub use classes::class_name;
 pub use stored::{Names, Stored, Suffix, Weave};
 
 use crate::{

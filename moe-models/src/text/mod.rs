@@ -1,5 +1,6 @@
 //! From text and conversations to tokens, and back.
 
+mod blocks;
 mod json;
 mod literal;
 mod stream;
@@ -8,6 +9,7 @@ mod vocabulary;
 
 use std::{path::Path, sync::Arc};
 
+pub use blocks::BlockEncoder;
 pub use json::python_json;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};

@@ -8,26 +8,12 @@ mod quantized;
 mod saving;
 mod text;
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
+use moe_testing::fixture;
 use safetensors::{SafeTensors, tensor::TensorView};
 use serde_json::Value;
 use tempfile::TempDir;
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
-}
-
-/// The checkpoints among the fixtures, and among the oracle's cases if a `shared` folder lies above the checkout.
-fn all_checkpoints() -> Vec<PathBuf> {
-    let above = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("shared/oracle/cases"));
-    let parents = above.filter(|cases| cases.is_dir()).take(1).chain([fixture("")]);
-    let folders = parents.flat_map(|parent| fs::read_dir(parent).unwrap()).map(|entry| entry.unwrap().path());
-    folders.filter(|folder| folder.join("config.json").exists()).collect()
-}
 
 /// A copy of a fixture, to damage.
 struct Copy(TempDir);

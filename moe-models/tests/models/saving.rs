@@ -11,7 +11,7 @@ use moe_models::{
 use ndarray::Array2;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{all_checkpoints, fixture};
+use crate::fixture;
 
 type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
@@ -48,7 +48,7 @@ fn first_value(folder: &Path, part: Part) -> f32 {
 
 #[test]
 fn every_family_gets_the_tensors_that_transformers_wrote() {
-    for folder in all_checkpoints() {
+    for folder in moe_testing::checkpoints() {
         let (source, out) = (Checkpoint::open_folder(&folder).unwrap(), tempfile::tempdir().unwrap());
         let is_packed = !source.storage.listed.is_empty();
         let float = if is_packed { Format::F32 } else { source.storage.float };

@@ -1,6 +1,6 @@
 use moe_models::{
     Checkpoint, Message, Tokenizer,
-    text::{ChatTemplate, Spellings, TextStream},
+    text::{BlockEncoder, ChatTemplate, Spellings, TextStream},
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Map, Value, json};
@@ -97,4 +97,31 @@ fn none_is_not_iterable_as_in_jinja() {
     let source = "{% for value in [tools, [], 'a', {}, 1] %}{{ 'y' if value is iterable else 'n' }}{% endfor %}";
     let template = moe_models::text::ChatTemplate::new(source, Default::default());
     assert_eq!(template.render(Default::default()).unwrap(), "nyyyn");
+}
+
+#[test]
+fn a_text_in_pieces_gets_the_tokens_that_it_would_get_whole() {
+    // As in Mixtral's tokenizer, a text gets a space before it, and tokens start with a space.
+    let marked = json!({
+        "version": "1.0", "added_tokens": [], "normalizer": null, "post_processor": null, "decoder": null,
+        "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false },
+        "model": {
+            "type": "BPE",
+            "vocab": { "▁": 0, "a": 1, "b": 2, "\n": 3, "漢": 4, "▁a": 5, "▁ab": 6, "\n\n": 7 },
+            "merges": [["▁", "a"], ["▁a", "b"], ["\n", "\n"]],
+        },
+    });
+    let marked = Tokenizer::new(&marked.to_string(), None).unwrap();
+    for (tokenizer, unit) in [(&marked, "ab ab ba "), (&marked, "漢漢\n\n"), (&tokenizer(), "🦀"), (&tokenizer(), "\n")]
+    {
+        let count = 3 * BlockEncoder::BLOCK / unit.len();
+        let whole = tokenizer.encode_piece(&unit.repeat(count)).unwrap();
+        for (piece, pieces) in [(unit.into(), count), (unit.repeat(count), 1)] {
+            let mut encoder = BlockEncoder::new(tokenizer);
+            let mut tokens: Vec<_> = (0..pieces).flat_map(|_| encoder.push(&piece).unwrap()).collect();
+            assert!(encoder.encoded_bytes() > BlockEncoder::BLOCK as u64);
+            tokens.extend(encoder.finish().unwrap());
+            assert!(tokens == whole, "{unit:?} in {pieces} pieces");
+        }
+    }
 }

@@ -7,20 +7,17 @@ mod outputs;
 mod policies;
 mod scheduling;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use moe_backend_cpu::Cpu;
 use moe_core::{CacheType, Device};
 use moe_engine::{Feed, Runner, Settings};
 use moe_models::Checkpoint;
 use moe_offload::{Loader, Offload, Placement};
+use moe_testing::fixture;
 
 fn cpu() -> Device {
     Cpu::device(1).unwrap()
-}
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
 fn open(path: &Path) -> Checkpoint {

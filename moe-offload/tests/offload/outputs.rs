@@ -1,6 +1,6 @@
 //! Offloading changes no bit of the output, and reads no more than it must.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::fs;
 
 use moe_models::{
     Checkpoint,
@@ -26,20 +26,10 @@ fn assert_same_bits(checkpoint: &Checkpoint) {
     }
 }
 
-/// The fixtures, and any cases in a `shared` folder above the checkout. Those have every published quantisation.
-#[expect(clippy::explicit_write, reason = "the harness would hide the output of a test that passes")]
-fn cases() -> Vec<PathBuf> {
-    let shared = fixture("").ancestors().map(|folder| folder.join("shared/oracle/cases")).find(|cases| cases.is_dir());
-    if shared.is_none() {
-        writeln!(std::io::stderr(), "SKIPPED: shared/oracle/cases is not available").unwrap();
-    }
-    let folders = [fixture("")].into_iter().chain(shared).flat_map(|folder| fs::read_dir(folder).unwrap());
-    folders.map(|entry| entry.unwrap().path()).filter(|case| case.join("config.json").exists()).collect()
-}
-
 #[test]
 fn every_family_and_stored_format_gives_the_bits_of_the_resident_model() {
-    let cases: Vec<_> = cases().iter().map(|case| open(case)).filter(|checkpoint| experts(checkpoint) > 0).collect();
+    let cases: Vec<_> =
+        moe_testing::checkpoints().iter().map(|case| open(case)).filter(|checkpoint| experts(checkpoint) > 0).collect();
     assert!(cases.len() >= 7);
     cases.iter().for_each(assert_same_bits);
 }

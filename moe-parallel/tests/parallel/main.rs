@@ -7,7 +7,6 @@ mod training;
 
 use std::{
     fmt::Display,
-    path::{Path, PathBuf},
     sync::{
         Arc, Mutex,
         mpsc::{Receiver, Sender, channel},
@@ -19,6 +18,7 @@ use std::{
 use moe_backend_cpu::Cpu;
 use moe_core::{Device, Error, Result};
 use moe_parallel::{Completion, Messages, Network, Ranks};
+use moe_testing::fixture;
 
 /// Turns a deadlock into a failure.
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -80,10 +80,6 @@ fn on_ranks<T: Send>(size: usize, work: impl Fn(Ranks, Device) -> T + Sync) -> V
         let threads: Vec<_> = senders.into_iter().zip(receivers).enumerate().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
-}
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
 #[test]

@@ -136,10 +136,7 @@ fn every_fixture_matches_transformers_on_every_kind_of_mesh() {
 
 #[test]
 fn every_family_matches_transformers_on_three_ranks() {
-    let shared = fixture("../../shared/oracle/cases");
-    let Some(cases) = env::var_os("MOE_ORACLE").map(PathBuf::from).or(shared.exists().then_some(shared)) else {
-        return eprintln!("skipped: MOE_ORACLE names no folder of cases");
-    };
+    let Some(cases) = moe_testing::oracle_cases() else { return };
     for folder in cases_in(&cases) {
         let mut case = Case::new(&folder, 3, "experts=3");
         case.check_on_threads();
@@ -240,7 +237,7 @@ fn nccl_carries_a_model_on_one_gpu() {
     let device = match Cuda::device(0).and_then(|device| Nccl::gpu_id(&device).map(|_| device)) {
         Ok(device) => device,
         Err(missing) if env::var_os("MOE_REQUIRE_NCCL").is_some() => panic!("{missing}"),
-        Err(missing) => return eprintln!("skipped: {missing}"),
+        Err(missing) => return moe_testing::skip(&missing.to_string()),
     };
     let fabric = Arc::new(Nccl::join(&device, Nccl::invitation().unwrap(), 0, 1).unwrap());
     for name in ["mixtral", "granitemoeshared", "gpt_oss"] {

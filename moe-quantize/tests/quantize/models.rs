@@ -1,4 +1,4 @@
-use std::{fs, path::Path};
+use std::fs;
 
 use moe_backend_cpu::Cpu;
 use moe_core::HostMatrix;
@@ -12,7 +12,7 @@ use ndarray::{Array2, s};
 use tempfile::TempDir;
 
 fn fixture(name: &str) -> Checkpoint {
-    Checkpoint::open_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)).unwrap()
+    Checkpoint::open_folder(&moe_testing::fixture(name)).unwrap()
 }
 
 fn calibrated(text: Option<&str>) -> Calibrated {

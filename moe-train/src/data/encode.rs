@@ -2,6 +2,7 @@
 
 use std::{io::Write, path::Path};
 
+use moe_models::text::BlockEncoder;
 use serde_json::Map;
 
 use super::{
@@ -25,9 +26,13 @@ pub struct Encoded {
 pub fn encode(mut source: Source, vocabulary: &Vocabulary, context: usize, path: &Path) -> Result<Encoded> {
     files::replace_with(path, |file| {
         let (mut found, is_chat) = (Encoded::default(), source.is_chat());
+        let mut text = BlockEncoder::new(&vocabulary.tokenizer);
+        let mut write =
+            |words: Vec<u32>| words.iter().try_for_each(|word| file.write_all(&word.to_le_bytes())).at(path);
         while let Some(piece) = source.next_piece()? {
             let words = match (piece, is_chat) {
-                (Piece::Text(text), _) => vocabulary.encode(&text)?,
+                (Piece::Line(line), _) if vocabulary.is_bytes => vocabulary.encode(&line)?,
+                (Piece::Line(line), _) => text.push(&line)?,
                 (Piece::Document(text), false) => vocabulary.encode(&text)?.into_iter().chain(vocabulary.end).collect(),
                 (Piece::Chat(chat), true) => {
                     let rows = chat_rows(vocabulary, &chat).map_err(|problem| source.fault(problem))?;
@@ -35,8 +40,9 @@ pub fn encode(mut source: Source, vocabulary: &Vocabulary, context: usize, path:
                 }
                 _ => return Err(source.fault("a file holds texts or conversations, and this differs from line 1")),
             };
-            words.iter().try_for_each(|word| file.write_all(&word.to_le_bytes())).at(path)?;
+            write(words)?;
         }
+        write(text.finish()?)?;
         Ok(Encoded { digest: source.digest()?, ..found })
     })
 }

@@ -13,13 +13,11 @@ use serde_json::{Map, Value};
 use crate::{Error, Result, error::At};
 
 const MAX_LINE_BYTES: u64 = 1 << 28;
-/// Text is handed on in pieces of about this size.
-const PIECE_BYTES: usize = 1 << 16;
 
 /// A part of the data.
 pub(super) enum Piece {
-    /// More of one long text.
-    Text(String),
+    /// The next line of one long text.
+    Line(String),
     /// A whole text among others.
     Document(String),
     Chat(Chat),
@@ -66,23 +64,15 @@ impl Source {
     }
 
     pub(super) fn next_piece(&mut self) -> Result<Option<Piece>> {
-        let mut text = String::new();
         while let Some(line) = self.next_line()? {
-            if self.is_json {
-                match line.trim() {
-                    "" => continue,
-                    record => return parse(record).map(Some).map_err(|problem| self.fault(problem)),
-                }
+            if !self.is_json {
+                return Ok(Some(Piece::Line(line)));
             }
-            // Tokenizers join runs of white space, so a cut before any would change the tokens.
-            let is_clean_cut = !line.starts_with(char::is_whitespace) || text.len() >= 16 * PIECE_BYTES;
-            if text.len() >= PIECE_BYTES && is_clean_cut {
-                self.first = Some(line);
-                break;
+            if !line.trim().is_empty() {
+                return parse(line.trim()).map(Some).map_err(|problem| self.fault(problem));
             }
-            text += &line;
         }
-        Ok((!text.is_empty()).then_some(Piece::Text(text)))
+        Ok(None)
     }
 
     /// An error about the last line that was read.

@@ -8,9 +8,9 @@ use super::Recipe;
 use crate::{Error, Result, error::At, files};
 
 const BUILT_IN: [(&str, &str); 3] = [
-    ("tiny", include_str!("../../../recipes/tiny.toml")),
-    ("finetune", include_str!("../../../recipes/finetune.toml")),
-    ("lora", include_str!("../../../recipes/lora.toml")),
+    ("tiny", include_str!("../../recipes/tiny.toml")),
+    ("finetune", include_str!("../../recipes/finetune.toml")),
+    ("lora", include_str!("../../recipes/lora.toml")),
 ];
 const MAX_EXTENDS: usize = 16;
 

@@ -14,6 +14,7 @@ use std::{
 use moe_core::{CacheType, Cx, Load};
 use moe_engine::{Runner, Settings, score};
 use moe_models::{Checkpoint, Model};
+use moe_testing::fixture;
 use moe_train::{Job, Observer, Recipe, Record, Result, Summary};
 use tempfile::TempDir;
 
@@ -36,10 +37,6 @@ fn cx() -> Cx {
 /// 1600 bytes, so that ten rows of 16 are held out.
 fn text() -> String {
     (0..100).map(|n| format!("{n:02} times 7: {:03}\n", 7 * n)).collect()
-}
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
 fn open(folder: &Path) -> Checkpoint {

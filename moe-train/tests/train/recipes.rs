@@ -1,4 +1,4 @@
-use std::{fs, path::Path};
+use std::fs;
 
 use moe_models::WeightSource;
 use moe_train::{Initial, Job};
@@ -57,7 +57,7 @@ fn each_mistake_is_named_and_leaves_the_folder_empty() {
 
 #[test]
 fn every_experiment_has_the_baselines_budget_and_arithmetic() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../recipes/experiments");
+    let folder = moe_testing::root().join("recipes/experiments");
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let recipes: Vec<_> = paths.filter(|path| path.extension().is_some_and(|it| it == "toml")).collect();
     assert_eq!(recipes.len(), 11);

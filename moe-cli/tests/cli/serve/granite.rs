@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    io::Write,
     process::{Command, Stdio},
 };
 
@@ -11,9 +10,7 @@ use super::Server;
 #[test]
 fn the_openai_client_works_with_real_granite() {
     let Some(python) = env::var_os("MOE_TEST_OPENAI_PYTHON") else {
-        assert!(env::var_os("CI").is_none(), "CI must set MOE_TEST_OPENAI_PYTHON");
-        let notice = "SKIPPED: MOE_TEST_OPENAI_PYTHON does not name a Python that has `openai`";
-        return writeln!(std::io::stderr().lock(), "{notice}").unwrap();
+        return moe_testing::skip_outside_ci("MOE_TEST_OPENAI_PYTHON does not name a Python that has `openai`");
     };
     let mut command = Command::new(env!("CARGO_BIN_EXE_moe-cli"));
     command.args(["serve", "--api-key", "sesame"]).stderr(Stdio::piped());

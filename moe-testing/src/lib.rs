@@ -1,0 +1,49 @@
+//! Where the tests of the workspace find their inputs, and what they say when one is missing.
+
+use std::{
+    env, fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+/// The root of the checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate lies in the workspace")
+}
+
+/// A path in `fixtures`.
+pub fn fixture(name: &str) -> PathBuf {
+    root().join("fixtures").join(name)
+}
+
+/// A path in the optional `shared` folder, which may lie beside the checkout or further up.
+pub fn shared(path: &str) -> Option<PathBuf> {
+    let found = root().ancestors().map(|folder| folder.join("shared").join(path)).find(|path| path.exists());
+    if found.is_none() {
+        skip(&format!("shared/{path} is not available"));
+    }
+    found
+}
+
+/// The folder of further checkpoints with expected outputs: `$MOE_ORACLE`, or else the shared one.
+pub fn oracle_cases() -> Option<PathBuf> {
+    env::var_os("MOE_ORACLE").map(PathBuf::from).or_else(|| shared("oracle/cases"))
+}
+
+/// The checkpoints among the fixtures and the [`oracle_cases`].
+pub fn checkpoints() -> Vec<PathBuf> {
+    let entries = [fixture("")].into_iter().chain(oracle_cases()).flat_map(|parent| fs::read_dir(parent).unwrap());
+    entries.map(|entry| entry.unwrap().path()).filter(|folder| folder.join("config.json").exists()).collect()
+}
+
+/// Says why a test checks less than it could.
+pub fn skip(reason: &str) {
+    // The harness hides what `eprintln!` writes in a test that passes.
+    let _ = writeln!(io::stderr(), "SKIPPED: {reason}");
+}
+
+/// [`skip`] for a tool that CI installs. There it panics.
+pub fn skip_outside_ci(reason: &str) {
+    assert!(env::var_os("CI").is_none(), "{reason}");
+    skip(reason);
+}
