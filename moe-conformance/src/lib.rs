@@ -29,12 +29,17 @@ pub use report::{Outcome, Report};
 /// Names start with the op, as in `matmul/q4/fast/9x128x128`. A case that fails or panics does not stop the others.
 /// A GGUF type that the backend's `load` declines as unsupported has no cases.
 pub fn run(device: &Device, filter: &str) -> Report {
-    runner::run(device, cases::required(device).named(filter))
+    run_where(device, |name| name.contains(filter))
+}
+
+/// [`run`] for the cases whose names `is_wanted` accepts. Parts that need different kernels can compile at once.
+pub fn run_where(device: &Device, is_wanted: impl Fn(&str) -> bool) -> Report {
+    runner::run(device, cases::required(device).named(is_wanted))
 }
 
 /// Runs every `parts`th case of [`run`], from case `part`, so that several processes can share a slow run.
 pub fn run_part(device: &Device, filter: &str, [part, parts]: [usize; 2]) -> Report {
-    runner::run(device, cases::required(device).named(filter).part(part, parts))
+    runner::run(device, cases::required(device).named(|name| name.contains(filter)).part(part, parts))
 }
 
 /// Checks a promise that a backend may make: a row gets the same bits alone and in any batch, in prefill and in decode.

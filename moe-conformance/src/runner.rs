@@ -36,8 +36,8 @@ impl Suite {
         Self(self.0.into_iter().skip(part).step_by(parts.max(1)).collect())
     }
 
-    pub fn named(mut self, filter: &str) -> Self {
-        self.0.retain(|case| case.name.contains(filter));
+    pub fn named(mut self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        self.0.retain(|case| is_wanted(&case.name));
         self
     }
 }
