@@ -22,23 +22,44 @@ fn device() -> Option<Device> {
     validated.or_else(|_| open(false)).inspect_err(|error| skip(&error.to_string())).ok()
 }
 
+/// Compiling takes most of the time, so the suite runs in two halves that need different kernels.
+fn is_about_weights(case: &str) -> bool {
+    ["matmul/", "project/", "gather/"].iter().any(|op| case.starts_with(op))
+}
+
 /// `MOE_CASES` narrows it to some filters, between spaces.
-#[test]
-fn conformance() {
+fn conform(is_in_half: impl Fn(&str) -> bool) {
     let Some(device) = device() else { return };
-    for filter in env::var("MOE_CASES").unwrap_or_default().split(' ') {
-        let report = moe_conformance::run(&device, filter);
-        println!("{report}");
+    let filters = env::var("MOE_CASES").unwrap_or_default();
+    let is_wanted = |case: &str| filters.split(' ').any(|filter| case.contains(filter));
+    let report = moe_conformance::run_where(&device, |case| is_in_half(case) && is_wanted(case));
+    println!("{report}");
+    // The other half may have all the cases that were asked for.
+    if filters.is_empty() || !report.cases.is_empty() {
         report.assert_passed();
     }
 }
 
-/// Runs some cases in another process, because drivers read their settings once.
-fn conformance_with(cases: &str, settings: &[(&str, &str)]) {
+#[test]
+fn conformance_of_weights() {
+    conform(is_about_weights);
+}
+
+#[test]
+fn conformance_of_the_rest() {
+    conform(|case| !is_about_weights(case));
+}
+
+/// Runs some cases and other tests in another process, because drivers read their settings once. The filters must
+/// find at least `count` cases.
+fn conformance_with(cases: &str, count: usize, tests: &[&str], settings: &[(&str, &str)]) {
     let mut test = Command::new(env::current_exe().unwrap());
-    test.args(["--exact", "conformance"]).env("MOE_CASES", cases).envs(settings.iter().copied());
+    test.args(["--show-output", "conformance_of"]).args(tests).env("MOE_CASES", cases).envs(settings.iter().copied());
     let output = test.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let text = String::from_utf8_lossy(&output.stdout);
+    let passed =
+        text.lines().filter_map(|line| line.strip_prefix("vulkan: ")?.split(' ').next()?.parse::<usize>().ok());
+    assert!(output.status.success() && passed.sum::<usize>() >= count, "{text}");
 }
 
 fn has_only_software() -> bool {
@@ -50,11 +71,11 @@ fn has_only_software() -> bool {
 fn the_smallest_subgroups_conform() {
     if has_only_software() {
         let cases = "group/ sample/ route/softmax layer/q8/fast/q8-cache/1-tokens-keeping-all";
-        conformance_with(cases, &[("LP_NATIVE_VECTOR_WIDTH", "128")]);
+        conformance_with(cases, 20, &[], &[("LP_NATIVE_VECTOR_WIDTH", "128")]);
     }
 }
 
-/// On a GPU, `conformance` covers these kernels.
+/// On a GPU, the suite covers these kernels.
 #[test]
 fn cooperative_matrices_conform_in_software() {
     if !has_only_software() {
@@ -63,9 +84,11 @@ fn cooperative_matrices_conform_in_software() {
     let Ok(driver) = env::var("MOE_TEST_MATRIX_DRIVER") else {
         return skip("MOE_TEST_MATRIX_DRIVER names no lavapipe with cooperative matrices");
     };
-    let cases = "known/beyond-f16-range/bf16/fast matmul/mxfp4/fast/9x33 matmul/q4/fast/9x33 attention/f16/ragged-all";
+    let cases = "known/beyond-f16-range/bf16/fast matmul/mxfp4/fast/9x33 matmul/q4/fast/9x33 matmul/bf16/exact/157x33 \
+        matmul/gguf-q5_k/exact/33x attention/f16/ragged-all sparse_attention/f16/blocks-of-4";
     // The validation layer may be older than the extension.
-    conformance_with(cases, &[("VK_DRIVER_FILES", &driver), ("MOE_TEST_UNVALIDATED", "1")]);
+    let settings = [("VK_DRIVER_FILES", driver.as_str()), ("MOE_TEST_UNVALIDATED", "1")];
+    conformance_with(cases, 8, &["sparse_attention_goes"], &settings);
 }
 
 /// The table is larger than lavapipe's bindings and than the staging buffers, and there are more rows than a dispatch
@@ -148,4 +171,47 @@ fn decode_twice(cx: &Cx, slot: u32) -> Result<Vec<f32>> {
     let (mut plan, fused) = cx.record(|cx| cx.issue(store.clone()).and_then(|()| attend(cx)))?;
     plan.run()?;
     Ok([cx.read(&fused)?, cx.read(&attend(cx)?)?].concat())
+}
+
+/// The suite's cases have too few heads and keys to go round the loops over either.
+#[test]
+fn sparse_attention_goes_through_many_heads_and_keys() -> Result<()> {
+    let Some(device) = device() else { return Ok(()) };
+    // DeepSeek's widths, unless compiling for them would take minutes.
+    let widths = if has_only_software() { [16, 16] } else { [576, 512] };
+    let [found, expected] = [device, Reference::device()].map(|device| choose_and_attend(&Cx::new(device), widths));
+    let ((found_ids, found), (expected_ids, expected)) = (found?, expected?);
+    assert_eq!(found_ids, expected_ids);
+    // Queries and masses may be in f16.
+    let peak = expected.iter().fold(0.0, |peak, value| value.abs().max(peak));
+    assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 4e-3 * peak));
+    Ok(())
+}
+
+/// Eight rows of 72 heads choose 270 of over 300 entries. Scores are small integers, so they are exact and many tie.
+fn choose_and_attend(cx: &Cx, [width, value_width]: [usize; 2]) -> Result<(Vec<u32>, Vec<f32>)> {
+    let [rows, heads, pages] = [8, 72, 5];
+    let integers = |shape: &[usize], seed: usize| {
+        let value = |index: usize| ((index * index + seed) % 1009 % 3) as f32 - 1.0;
+        cx.tensor(shape, &(0..shape.iter().product()).map(value).collect::<Vec<_>>())
+    };
+    let counting =
+        |shape: &[usize], first: u32| cx.tensor(shape, &(first..).take(shape.iter().product()).collect::<Vec<_>>());
+    let cache = cx.zeros(DType::Cache(CacheType::F16), &[pages, PAGE_TOKENS, 1, width])?;
+    let slots = counting(&[pages * PAGE_TOKENS], 0)?;
+    cx.store(&integers(&[slots.len(), 1, width], 1)?, &slots, CacheRole::Keys, &cache)?;
+    let (q, entries) = (integers(&[rows, heads, width], 2)?, Entries { cache, ratio: 1 });
+    let starts = cx.tensor(&[2], &[0, rows as u32])?;
+    let sequences = Sequences { starts, positions: counting(&[rows], 300)?, pages: counting(&[1, pages], 0)? };
+    let (ids, out) = (cx.zeros(DType::U32, &[rows, 270])?, cx.zeros(DType::F32, &[rows, heads, value_width])?);
+    cx.issue(SelectEntries {
+        q: q.clone(),
+        weights: integers(&[rows, heads], 3)?,
+        entries: entries.clone(),
+        sequences: sequences.clone(),
+        ids: ids.clone(),
+    })?;
+    let (chosen, scale) = (Some(ids.clone()), (width as f32).sqrt().recip());
+    cx.issue(SparseAttention { q, entries, chosen, recent: None, sequences, scale, sinks: None, out: out.clone() })?;
+    Ok((cx.read(&ids)?, cx.read(&out)?))
 }
