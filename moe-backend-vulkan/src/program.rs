@@ -17,6 +17,8 @@ use crate::{
 const HEADER_WORDS: usize = 3;
 /// The most sets of workgroups that one dispatch can hand off within; see `handoff.glsl`.
 pub(crate) const COUNTERS: usize = 4096;
+/// So many get the smallest workgroups, because software pays for idle threads too.
+const FEW_ITEMS: usize = 128;
 
 pub(crate) struct Dispatch {
     pub pipeline: Pipeline,
@@ -92,8 +94,8 @@ impl<'a> Program<'a> {
 
     /// Runs a kernel with a thread for each of `count` items.
     pub fn for_each(&mut self, kernel: Kernel, count: usize, args: &[&dyn Arg]) -> Result<()> {
-        let workgroups = count.div_ceil(kernel.threads);
-        self.dispatch(kernel, workgroups, args)
+        let threads = if count <= FEW_ITEMS { self.limits().threads_for(1, kernel.threads) } else { kernel.threads };
+        self.dispatch(kernel.threads(threads), count.div_ceil(threads), args)
     }
 
     /// Runs a kernel with a workgroup for each row, whose threads take four of its `cols` values at a time.

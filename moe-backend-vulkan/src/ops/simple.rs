@@ -13,6 +13,8 @@ use crate::{
 /// The most experts that a Route ranks in shared memory, and the most edges that a Combine sorts there.
 pub(super) const MAX_EXPERTS: usize = 1024;
 const MAX_EDGES: usize = 2048;
+/// The longest row that one thread reduces alone.
+const SHORT_ROW: usize = 32;
 
 /// The `MAX_EXPERTS` of `route.glsl`. Few sizes make few pipelines.
 pub(super) fn expert_room(experts: usize) -> usize {
@@ -50,7 +52,11 @@ impl Program<'_> {
     }
 
     pub(super) fn reduce(&mut self, Reduce { reduction, x, out }: &Reduce) -> Result<()> {
-        self.dispatch(kernel!("reduce"), x.rows(), &[x, out, &x.cols(), &(*reduction == Reduction::Max)])
+        let args: &[&dyn Arg] = &[x, out, &x.rows(), &x.cols(), &(*reduction == Reduction::Max)];
+        match x.cols() {
+            ..=SHORT_ROW => self.for_each(kernel!("reduce", true), x.rows(), args),
+            _ => self.dispatch(kernel!("reduce", false), x.rows(), args),
+        }
     }
 
     pub(super) fn transpose(&mut self, Transpose { x, out }: &Transpose) -> Result<()> {
@@ -94,7 +100,7 @@ impl Program<'_> {
     }
 
     pub(super) fn top_k(&mut self, TopK { x, ids }: &TopK) -> Result<()> {
-        self.dispatch(kernel!("top_k"), x.rows(), &[x, ids, &x.cols(), &ids.cols()])
+        self.for_each_row(kernel!("top_k"), x.rows(), x.cols(), &[x, ids, &x.cols(), &ids.cols()])
     }
 
     pub(super) fn group(&mut self, Group { experts: edges, groups }: &Group) -> Result<()> {
