@@ -144,10 +144,13 @@ impl Cache {
             disk.reader.settle(|key| key.layer == layer && wanted.binary_search(&key.expert).is_ok());
             disk.reader.flush();
         }
-        self.now = (layer, rows);
+        // What is rare in an answer is still needed by a prompt.
+        let is_other_size = std::mem::replace(&mut self.now, (layer, rows)).1.ilog2() != rows.ilog2();
         // A guess that failed is tried again if it is needed, and is reported then.
         drop(self.collect());
-        self.ranking.rescore(layer, |key| self.forecast.idle_passes(key, rows));
+        for layer in if is_other_size { 0..self.entries.len() } else { layer..layer + 1 } {
+            self.ranking.rescore(layer, |key| self.forecast.idle_passes(key, rows));
+        }
         self.fit();
     }
 
@@ -223,7 +226,7 @@ impl Cache {
                 Entry::Present { weights, .. } => Arc::strong_count(weights) == 1,
                 _ => false,
             };
-            let distance = |layer| self.forecast.distance(self.now.0, layer);
+            let distance = |layer| self.forecast.distance(self.now.0, layer, self.now.1);
             self.evict(self.ranking.victim(distance, |key| is_idle(key) && !spared(key))?);
         }
     }

@@ -45,7 +45,7 @@ pub struct Serve {
     /// The most answers that run or wait; further requests get status 429
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count_up_to(1 << 20))]
     max_queue: usize,
-    /// The most memory for the attention cache, such as 900M [default: half of what the weights leave free, and at least an eighth of the budget]
+    /// The most memory for the attention cache, such as 900M [default: half of what the weights leave free, and at least a quarter of the budget]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     cache_memory: Option<u64>,
     /// How much of that may keep the prefixes of ended requests; 0 turns prefix reuse off
@@ -77,7 +77,7 @@ impl Serve {
         // Each rank on this machine has a cache of its own.
         let (budget, weights) = (host.budgets.for_tensors(), checkpoint.spec.weight_bytes(&checkpoint.storage));
         let ranks = if host.backend.uses_host_memory { parallel::on_this_host()[1] as u64 } else { 1 };
-        let cache_bytes = self.cache_memory.unwrap_or((budget.saturating_sub(weights) / 2).max(budget / 8) / ranks);
+        let cache_bytes = self.cache_memory.unwrap_or((budget.saturating_sub(weights) / 2).max(budget / 4) / ranks);
         let settings = Settings {
             max_sequences: self.max_sequences,
             cache_bytes,

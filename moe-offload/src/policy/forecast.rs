@@ -51,13 +51,23 @@ impl Forecast {
     }
 
     /// The passes of `rows` tokens that are expected to go by before one chooses an expert.
+    ///
+    /// Many rows choose nearly all. Then what a single token would choose breaks the tie, ready for the answer.
     pub fn idle_passes(&self, key: Key, rows: usize) -> f64 {
-        f64::from(self.chance(key, rows)).recip() - 1.0
+        let tie = if rows == 1 { 0.0 } else { 0.25 * (1.0 - self.chance(key, 1)) };
+        f64::from(self.chance(key, rows)).recip() - 1.0 + f64::from(tie)
     }
 
     /// The share of a pass from layer `now` to the next turn of `layer`.
-    pub fn distance(&self, now: usize, layer: usize) -> f64 {
+    ///
+    /// With many `rows`, the layers that have had their turn count as equally far. Else the cache would end up with
+    /// some whole layers and nothing of the others, and the disk would stand idle through the first.
+    pub fn distance(&self, now: usize, layer: usize, rows: usize) -> f64 {
         let count = self.layers.len();
-        (if layer > now { layer - now } else { layer + count - now }) as f64 / count as f64
+        match (layer > now, rows) {
+            (true, _) => (layer - now) as f64 / count as f64,
+            (false, 1) => (layer + count - now) as f64 / count as f64,
+            (false, _) => 1.25,
+        }
     }
 }

@@ -147,6 +147,6 @@ impl<'a> Scorer<'a> {
     }
 
     fn offset(&self, now: usize, layer: usize) -> f64 {
-        if self.policy == Policy::Forecast { self.forecast.distance(now, layer) } else { 0.0 }
+        if self.policy == Policy::Forecast { self.forecast.distance(now, layer, 1) } else { 0.0 }
     }
 }
