@@ -166,9 +166,11 @@ mod tests {
     fn every_fp8_code_has_its_value() {
         for (isa, code) in Isa::available().into_iter().flat_map(|isa| (0..=255).map(move |code| (isa, code))) {
             let (codes, scale, expected) = ([code; 16], 3.0_f32.to_le_bytes(), 3.0 * e4m3_to_f32(code));
-            // SAFETY: there is a code for each lane, and a scale.
-            let found =
-                with_simd!(isa, |simd| simd.lanes(unsafe { Fp8.weights(simd, codes.as_ptr(), scale.as_ptr()) })[3]);
+            let found = with_simd!(isa, |simd| {
+                // SAFETY: there is a code for each lane, and a scale.
+                let weights = unsafe { Fp8.weights(simd, codes.as_ptr(), scale.as_ptr()) };
+                simd.lanes(weights)[3]
+            });
             assert!(found == expected || (found.is_nan() && expected.is_nan()), "{isa}: {code} is {found}");
         }
     }

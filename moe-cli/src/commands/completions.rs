@@ -20,6 +20,7 @@ impl Completions {
         // The generator panics if it cannot write.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
-        Ok(show(String::from_utf8(script)?)?)
+        // Its script for bash spells a name with a hyphen in two ways, and would then complete nothing past a command.
+        Ok(show(String::from_utf8(script)?.replace("moe__subcmd__cli", "moe__cli"))?)
     }
 }

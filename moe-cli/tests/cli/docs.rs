@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     os::unix::fs::symlink,
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -43,8 +44,8 @@ fn limits(command: &str) -> &'static str {
     match command {
         "run" => "-n 4",
         "serve" => "--port 0",
-        "bench" => "--prompt-tokens 2 --new-tokens 1 --repetitions 1",
-        "train" | "compare" => "--steps 2 --set=data.context=16 --set=data.batch=2 --set=data.micro_batch=2",
+        "bench" => "--prompt-tokens 2 --new-tokens 1",
+        "train" | "compare" => "--steps 2 --set=data.context=64 --set=data.batch=2 --set=data.micro_batch=2",
         _ => "",
     }
 }
@@ -52,11 +53,7 @@ fn limits(command: &str) -> &'static str {
 #[test]
 fn every_command_in_the_docs_runs() {
     let (cli, mut seen, mut faults) = (stage(), HashSet::new(), Vec::new());
-    let mut pages: Vec<_> = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path()).collect();
-    pages.retain(|page| page.extension().is_some_and(|extension| extension == "md"));
-    pages.sort();
-    pages.push(root().join("README.md"));
-    let pages = pages.iter().map(|page| (page.display().to_string(), shell_lines(&fs::read_to_string(page).unwrap())));
+    let pages = pages().into_iter().map(|(page, text)| (page.display().to_string(), shell_lines(&text)));
     let examples = helps(&cli).into_iter().map(|(words, help)| {
         let examples = help.lines().skip_while(|line| !line.starts_with("Example")).skip(1);
         (words, examples.map(|line| line.trim().to_owned()).collect())
@@ -77,6 +74,37 @@ fn a_wrong_command_in_the_docs_is_noticed() {
     assert_eq!(lines.iter().filter(|line| check(&cli, line).is_err()).count(), 6, "{lines:?}");
 }
 
+#[test]
+fn every_link_in_the_docs_leads_somewhere() {
+    let slug = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+    };
+    let (mut links, mut broken) = (0, Vec::new());
+    for (page, text) in pages() {
+        let targets = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for target in targets.filter(|target| !target.contains("://")) {
+            let (file, anchor) = target.split_once('#').map_or((target, None), |(file, anchor)| (file, Some(anchor)));
+            let path = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has = |anchor| {
+                fs::read_to_string(&path).unwrap().lines().any(|line| line.starts_with('#') && slug(line) == anchor)
+            };
+            broken.extend((!path.exists() || !anchor.is_none_or(has)).then(|| format!("{}: {target}", page.display())));
+            links += 1;
+        }
+    }
+    assert!(broken.is_empty() && links > 50, "of {links} links: {broken:#?}");
+}
+
+/// The path and the text of each.
+fn pages() -> Vec<(PathBuf, String)> {
+    let entries = [root().into(), root().join("docs")].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
+    let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "md"));
+    paths.sort();
+    paths.into_iter().map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
+}
+
 /// The lines of a page's shell blocks, with continued ones joined.
 fn shell_lines(page: &str) -> Vec<String> {
     let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
@@ -89,9 +117,13 @@ fn shell_lines(page: &str) -> Vec<String> {
 fn stage() -> Cli {
     let cli = Cli::new();
     for (id, model) in HUB {
-        let snapshots = cli.path(&format!("hub/models--{}/snapshots", id.replace('/', "--")));
-        fs::create_dir_all(&snapshots).unwrap();
-        symlink(fixture(model), snapshots.join("main")).unwrap();
+        let snapshot = cli.path(&format!("hub/models--{}/snapshots/main", id.replace('/', "--")));
+        fs::create_dir_all(&snapshot).unwrap();
+        let link = |model: &str, file: &str| symlink(fixture(model).join(file), snapshot.join(file)).unwrap();
+        ["config.json", "model.safetensors"].into_iter().for_each(|file| link(model, file));
+        ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+            .into_iter()
+            .for_each(|file| link(CHAT_MODEL, file));
     }
     symlink(fixture(CHAT_MODEL), cli.path("MODEL")).unwrap();
     symlink(fixture(&format!("gguf/{CHAT_MODEL}.gguf")), cli.path("gguf")).unwrap();
@@ -111,7 +143,9 @@ fn check(cli: &Cli, line: &str) -> Result<(), String> {
     let after = |word: &str| words.iter().position(|other| *other == word).map(|at| words.split_at(at));
     match (&words[..], after("moe-cli"), after("--")) {
         (["moe-cli" | "mpirun", ..], Some((launcher, [_, arguments @ ..])), _) => run(cli, launcher, arguments),
-        (["cargo", "run", ..], _, Some((_, [_, arguments @ ..]))) => run(cli, &[], arguments),
+        (["cargo", "run", ..], _, Some((_, [_, arguments @ ..]))) if !words.contains(&"--example") => {
+            run(cli, &[], arguments)
+        }
         ([program, ..], ..) if OTHER_PROGRAMS.contains(program) || program.starts_with(".ci/") => {
             let is_ours = |word: &&&str| ["moe-", "xtask/", "recipes/", ".ci/"].iter().any(|it| word.starts_with(it));
             let missing = words.iter().filter(is_ours).find(|path| !root().join(path).exists());
@@ -126,7 +160,8 @@ fn run(cli: &Cli, launcher: &[&str], typed: &[&str]) -> Result<(), String> {
     if typed[0] != "help" {
         finish(cli.launcher(PROGRAM).args(typed).arg("--help"))?;
     }
-    if !launcher.is_empty() && !has_mpi() {
+    // No fixture has an encoder.
+    if typed.contains(&"--source-tokens") || (!launcher.is_empty() && !has_mpi()) {
         return Ok(());
     }
     let (words, arguments) = ([launcher, &[PROGRAM]].concat(), shrink(typed));
