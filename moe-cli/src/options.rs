@@ -1,10 +1,6 @@
 //! The options that every model command shares, and opening a model by them.
 
-use std::{
-    panic::resume_unwind,
-    path::{Path, PathBuf},
-    thread,
-};
+use std::{panic::resume_unwind, path::PathBuf, thread};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
@@ -12,7 +8,6 @@ use moe_core::{CacheType, Format, Fusion, op::Precision};
 use moe_engine::{Engine, Runner, Settings};
 use moe_models::{
     Checkpoint, Config, Model, ModelSpec, Storage, WeightSource, family,
-    gguf::Gguf,
     quantize::{self, Recipe},
 };
 use moe_offload::{Loader, Placement};
@@ -133,26 +128,9 @@ pub struct Host {
 impl ModelOptions {
     /// Opens the backend. Commands do this first, so that a missing device is reported before a download.
     pub fn host(&self) -> Result<Host> {
-        self.host_on(self.backend)
-    }
-
-    /// [`host`](Self::host), except that `auto` is the CPU if `model`, or one that runs as stored beside it,
-    /// has weights in a GGUF block type.
-    pub fn host_for<'a>(&self, model: &'a str, stored_too: Option<&'a str>) -> Result<Host> {
-        let mut stored = (self.weights == Weights::Stored).then_some(model).into_iter().chain(stored_too);
-        // A file that does not open is reported when it is loaded.
-        let has_blocks = |model: &str| Gguf::open(Path::new(model)).is_ok_and(|file| file.has_block_types());
-        self.host_on(if self.backend == BackendName::Auto && stored.any(has_blocks) {
-            BackendName::Cpu
-        } else {
-            self.backend
-        })
-    }
-
-    fn host_on(&self, backend: BackendName) -> Result<Host> {
         let threads = self.threads.unwrap_or_else(crate::parallel::cores);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
-        let backend = backend.open(threads)?;
+        let backend = self.backend.open(threads)?;
         let settings = Settings {
             cache: self.kv.into(),
             precision: self.precision.map(|products| match products {

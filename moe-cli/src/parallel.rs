@@ -74,7 +74,7 @@ impl Parallel {
 
     /// All that a rank other than the first does: it loads its part of `model` and works until the first is done.
     pub fn follow(&self, options: &ModelOptions, model: &str) -> Result<()> {
-        self.runner(&options.host_for(model, None)?, &options.checkpoint(model)?).map(drop)
+        self.runner(&options.host()?, &options.checkpoint(model)?).map(drop)
     }
 
     /// The engine of the rank that [leads](Self::leads), or of a process on its own.

@@ -58,7 +58,7 @@ impl Analyze {
     pub fn execute(self) -> Result<()> {
         let texts = self.text.iter().map(|path| Corpus::open(path)).collect::<Result<Vec<_>>>()?;
         let page = self.start_outputs()?;
-        let host = self.options.host_for(&self.model, None)?;
+        let host = self.options.host()?;
         let checkpoint = self.options.checkpoint(&self.model)?;
         TraceHeader::of(&checkpoint.spec)?;
         let tokenizer = checkpoint.tokenizer()?;

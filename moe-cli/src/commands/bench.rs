@@ -59,7 +59,7 @@ impl Bench {
     pub fn execute(self) -> Result<()> {
         let Self { prompt_tokens, new_tokens, depth, streams, repetitions, .. } = self;
         self.parallel.leads(&self.options)?;
-        let host = self.options.host_for(&self.model, None)?;
+        let host = self.options.host()?;
         let longest = depth.saturating_add(prompt_tokens.max(new_tokens)).saturating_add(moe_core::PAGE_TOKENS);
         host.budgets.expect_context(streams.saturating_mul(longest));
         let preset = checkpoint::preset(&self.model);

@@ -75,7 +75,7 @@ impl Eval {
     fn score_tokens(&self, tokens: &[u32], replay: Option<&Replay>) -> Result<()> {
         let is_recorded = replay.is_none_or(|replay| replay.tokens()[..replay.context()].starts_with(tokens));
         ensure!(is_recorded, "the trace does not start with these tokens; record them with `analyze --tokens`");
-        let host = self.options.host_for(&self.model, None)?;
+        let host = self.options.host()?;
         host.budgets.expect_context(tokens.len().max(self.source_tokens.as_ref().map_or(0, |TokenIds(ids)| ids.len())));
         let mut runner = self.runner(&host, &self.options.checkpoint(&self.model)?, replay)?;
         let start = self.source_tokens.as_ref().map(|TokenIds(source)| runner.encode(source)).transpose()?;
@@ -89,7 +89,7 @@ impl Eval {
 
     fn score_text(&self, replay: Option<&Replay>) -> Result<()> {
         let text = self.text.as_deref().map(input::read_file).transpose()?;
-        let host = self.options.host_for(&self.model, self.against.as_deref())?;
+        let host = self.options.host()?;
         let checkpoint = self.options.checkpoint(&self.model)?;
         let (mut tokens, mut start_token) = (replay.map(|replay| replay.tokens().to_vec()).unwrap_or_default(), None);
         if let Some(text) = text {

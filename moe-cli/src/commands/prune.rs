@@ -76,7 +76,7 @@ impl Prune {
         }
         let texts = self.calibration.iter().map(|path| Corpus::open(path)).collect::<Result<Vec<_>>>()?;
         require_unused(&self.output)?;
-        let host = self.options.host_for(&self.model, None)?;
+        let host = self.options.host()?;
         let mut source = self.options.source(&self.model)?;
         self.options.adjust(&mut source.spec)?;
         let pruning = Pruning::new(&source, self.keep)?;

@@ -104,7 +104,7 @@ impl Run {
             return self.parallel.follow(&self.options, &self.model);
         }
         let prompt = self.prompt()?;
-        let host = self.options.host_for(&self.model, None)?;
+        let host = self.options.host()?;
         let host = Host { settings: Settings { speculation: !self.no_speculation, ..host.settings }, ..host };
         let checkpoint = self.options.checkpoint(&self.model)?;
         self.announce_context(&prompt, &checkpoint, &host)?;

@@ -72,7 +72,7 @@ impl Serve {
             || format!("cannot listen on {}, port {}; choose another --host or --port", self.host, self.port);
         let listener = TcpListener::bind((self.host.as_str(), self.port)).with_context(unusable)?;
         let address = listener.local_addr()?;
-        let host = self.options.host_for(&self.model, None)?;
+        let host = self.options.host()?;
         let checkpoint = self.options.checkpoint(&self.model)?;
         // Each rank on this machine has a cache of its own.
         let (budget, weights) = (host.budgets.for_tensors(), checkpoint.spec.weight_bytes(&checkpoint.storage));

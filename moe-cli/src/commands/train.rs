@@ -78,7 +78,7 @@ impl Training {
         if let Err(error) = self.data.metadata() {
             bail!("{}: {error}", self.data.display());
         }
-        let host = self.from.as_ref().map_or_else(|| self.options.host(), |it| self.options.host_for(it, None))?;
+        let host = self.options.host()?;
         let base = self.from.as_ref().map(|model| self.options.checkpoint(model)).transpose()?;
         let cx = Cx::new(host.backend.device.clone());
         let cx =

@@ -20,7 +20,6 @@ use std::{
 use bytes::Bytes;
 use header::Metadata;
 use memmap2::Mmap;
-use moe_core::Format;
 use tensors::Tensor;
 pub(crate) use tensors::Weights;
 
@@ -68,11 +67,6 @@ impl Gguf {
     /// The files that it is read from.
     pub fn paths(&self) -> &[PathBuf] {
         &self.paths
-    }
-
-    /// Whether any tensor is in one of the block types, which not every backend takes.
-    pub fn has_block_types(&self) -> bool {
-        self.tensors.values().any(|tensor| matches!(tensor.entry.format, Format::Gguf(_)))
     }
 
     fn open_part(path: &Path) -> Result<Self> {
