@@ -1,5 +1,6 @@
 #version 460
-// Attention on cooperative matrices: a workgroup per cache head, CHANNELS of its values, and QUERIES queries of one sequence.
+// Attention on cooperative matrices: a workgroup per cache head, CHANNELS of its values, and QUERIES queries of one
+// sequence.
 #include "common.glsl"
 #include "matrix.glsl"
 #include "attention.glsl"
@@ -32,7 +33,10 @@ CacheRow row_at(Ptr cache, uint stride, uint key) {
     return cache_row(cache, cache_heads, stride, page, cache_head_id, round_start % PAGE + key);
 }
 
-bool hides_any(uint round) { return position_of(round, 0) < last_span.x || position_of(round, KEYS - 1) > first_span.y; }
+bool hides_any(uint round) {
+    return position_of(round, 0) < last_span.x || position_of(round, KEYS - 1) > first_span.y;
+}
+
 bool hides(uint round, uint key) { return position_of(round, key) - span.x > span.y - span.x; }
 
 void main() {

@@ -1,6 +1,6 @@
 #version 460
-// SparseAttention on cooperative matrices. Only the heads of one row share keys, so the subgroups of that row's workgroups
-// each take SIDE of its heads and CHANNELS of their values.
+// SparseAttention on cooperative matrices. Only the heads of one row share keys, so the subgroups of that row's
+// workgroups each take SIDE of its heads and CHANNELS of their values.
 #include "common.glsl"
 #include "matrix.glsl"
 #include "attention.glsl"

@@ -40,7 +40,8 @@ void load_rows(Run run, uint done) {
         held_keys[i] = load4(row_of(keys, row, width), index % QUADS, width);
     }
     UNROLLED(i, VALUE_LOADS) {
-        uint index = i * THREADS + thread, row = (run.first + min(done + index / COLUMNS, run.count - 1)) * heads + head;
+        uint index = i * THREADS + thread;
+        uint row = (run.first + min(done + index / COLUMNS, run.count - 1)) * heads + head;
         held_values[i] = load(values, row * value_width + min(first_column + index % COLUMNS, value_width - 1));
     }
     uint row = (run.first + min(done + thread % TOKENS, run.count - 1)) * heads + head;

@@ -27,7 +27,9 @@ void main() {
     barrier();
     if (leads) {
         uint rank = 0;
-        ROLLED for (uint j = 0; j < k; j++) rank += uint(edge_experts[j] < expert || edge_experts[j] == expert && j < own);
+        ROLLED for (uint j = 0; j < k; j++) {
+            rank += uint(edge_experts[j] < expert || edge_experts[j] == expert && j < own);
+        }
         float term = 0;
         if (expert < expert_count && col < width) {
             float bias = down_bias == 0 ? 0 : load(down_bias, expert * width + col);

@@ -21,11 +21,12 @@ const uint X_LOADS = ROWS * ROW_QUADS / THREADS, WEIGHTS_START = ROWS * STRIDE;
 const uint OPERAND_QUADS = WEIGHTS_START + (MAPPED ? ROWS : THREADS) * STRIDE;
 const uint RESULT_QUADS = SUBGROUPS * SIDE * RESULT_STRIDE;
 
-// The terms that prepare.comp gave each tile, and the workgroups that share out the steps, each with results of its own.
+// The terms that prepare.comp gave each tile, and the workgroups that share out the steps, each with results of its
+// own.
 uint terms = next_uint(), splits = next_uint();
 
-// The rows, then the weights. If MAPPED, the rows of odd steps go there instead, which saves a barrier. At the end, a band
-// of results.
+// The rows, then the weights. If MAPPED, the rows of odd steps go there instead, which saves a barrier. At the end, a
+// band of results.
 shared uvec4 staged[OPERAND_QUADS > RESULT_QUADS ? OPERAND_QUADS : RESULT_QUADS];
 shared float scales[ROWS];
 
@@ -37,7 +38,8 @@ uvec4 x_held[X_LOADS];
 // The four f16 of each step of each quarter that the thread holds.
 uvec2 halves[4 * BLOCKS];
 
-// Block `block` of the thread is in this row of the subgroup's weights, plus `lane / 4`. The up map's follow the gate's.
+// Block `block` of the thread is in this row of the subgroup's weights, plus `lane / 4`. The up map's follow the
+// gate's.
 uint first_row(uint block) { return block * (SUBGROUP / 4); }
 bool is_up(uint block) { return first_row(block) >= OWN_OUTPUTS; }
 uint tile_row(uint block) { return own_output % TILE_ROWS + first_row(block) % OWN_OUTPUTS % TILE_ROWS + lane / 4; }
@@ -56,7 +58,8 @@ uint scaled_codes(uint bytes, float scale, float offset) {
 // Integer codes come with the middle two swapped.
 uvec2 decode(uint block, uint step) {
     if (FORMAT == F16) return uvec2(word(block, 2 * step), word(block, 2 * step + 1));
-    float gain = is_up(block) ? up_map.gain : main_map.gain, scale = gain * block_scale(block, tile_row(block), quarter);
+    float gain = is_up(block) ? up_map.gain : main_map.gain;
+    float scale = gain * block_scale(block, tile_row(block), quarter);
     if (!INTEGER) return to_halves(unscaled(block, step) * scale, vec4(0)).xy;
     float offset = HAS_MINIMUMS ? gain * block_offset(block, quarter) : 0;
     return uvec2(scaled_codes(codes(block, step), scale, offset), scaled_codes(codes(block, step) >> 8, scale, offset));
@@ -110,7 +113,8 @@ void main() {
         uint x_start = MAPPED ? step % 2 * ROWS * STRIDE : 0;
         if (!MAPPED) barrier();
         UNROLLED(i, X_LOADS) {
-            staged[x_start + thread / ROW_QUADS * STRIDE + thread % ROW_QUADS + i * THREADS / ROW_QUADS * STRIDE] = x_held[i];
+            staged[x_start + thread / ROW_QUADS * STRIDE + thread % ROW_QUADS + i * THREADS / ROW_QUADS * STRIDE]
+                = x_held[i];
         }
         decode_weights();
         load_step(min(step + 1, end - 1));
@@ -131,7 +135,9 @@ void main() {
     const uint QUADS = OWN_OUTPUTS / 4;
     uint own_results = gl_SubgroupID * SIDE * RESULT_STRIDE, quad = own_output / 4 + lane % QUADS;
     UNROLLED(i, TALL) if (i * SIDE < tile.count) {
-        UNROLLED(j, WIDE) coopMatStore(sums[i * WIDE + j], staged, own_results + j * FULL_QUADS, RESULT_STRIDE, BY_ROWS);
+        UNROLLED(j, WIDE) {
+            coopMatStore(sums[i * WIDE + j], staged, own_results + j * FULL_QUADS, RESULT_STRIDE, BY_ROWS);
+        }
         team_barrier(SUBGROUP);
         for (uint local = lane / QUADS; local < SIDE; local += SUBGROUP / QUADS) {
             uint row = i * SIDE + local, at = own_results + local * RESULT_STRIDE + lane % QUADS;

@@ -1,6 +1,6 @@
 #version 460
-// The first half of SelectEntries: the sort key of each entry's score. A workgroup stages ENTRIES entries of one row, some
-// channels at a time, and a thread multiplies a few of them with a few heads.
+// The first half of SelectEntries: the sort key of each entry's score. A workgroup stages ENTRIES entries of one row,
+// some channels at a time, and a thread multiplies a few of them with a few heads.
 #include "common.glsl"
 #include "team.glsl"
 #include "function.glsl"
@@ -32,7 +32,9 @@ void stage(uint first_quad) {
     uvec4 held[LOADS];
     UNROLLED(i, LOADS) {
         held[i] = uvec4(0);
-        if (slots[i] < ZEROS && 4 * quad < width) held[i] = cached_bits(entry_at(entries.cache, width, slots[i]), quad, width);
+        if (slots[i] < ZEROS && 4 * quad < width) {
+            held[i] = cached_bits(entry_at(entries.cache, width, slots[i]), quad, width);
+        }
     }
     barrier();
     UNROLLED(i, LOADS) staged[(i * THREADS + thread) / QUADS * STRIDE + thread % QUADS] = from_bits(held[i]);
@@ -50,13 +52,15 @@ vec4 scores_from(uint first_head) {
             UNROLLED(i, OWN_ENTRIES) own[i] = staged[(i * LANES + lane) * STRIDE + quad];
             UNROLLED(h, OWN_HEADS) {
                 Ptr source = row_of(queries, row * heads + min(first_head + h, heads - 1), width);
-                vec4 query = ALIGNED ? uintBitsToFloat(load_quad(source, first_quad + quad)) : load4(source, first_quad + quad, width);
+                vec4 query = ALIGNED ? uintBitsToFloat(load_quad(source, first_quad + quad))
+                    : load4(source, first_quad + quad, width);
                 UNROLLED(i, OWN_ENTRIES) UNROLLED(j, 4) products[h][i] = fma(own[i][j], query[j], products[h][i]);
             }
         }
     }
     UNROLLED(h, OWN_HEADS) if (first_head + h < heads) {
-        scores += load(weights, row * heads + first_head + h) * mix(vec4(0), products[h], greaterThan(products[h], vec4(0)));
+        scores += load(weights, row * heads + first_head + h)
+            * mix(vec4(0), products[h], greaterThan(products[h], vec4(0)));
     }
     return scores;
 }
@@ -65,7 +69,9 @@ void main() {
     uint count = visible(entries, load_uint(positions, row)), sequence = sequence_of(starts, sequences, row);
     // If all are chosen, none needs a score.
     if (count <= k || first_entry >= count) return;
-    UNROLLED(i, LOADS) slots[i] = entry_slot(entries, sequence, min(first_entry + (i * THREADS + thread) / QUADS, count - 1));
+    UNROLLED(i, LOADS) {
+        slots[i] = entry_slot(entries, sequence, min(first_entry + (i * THREADS + thread) / QUADS, count - 1));
+    }
     vec4 scores = vec4(0);
     for (uint first = 0; first < heads; first += TEAMS * OWN_HEADS) scores += scores_from(first + team * OWN_HEADS);
     UNROLLED(i, OWN_ENTRIES) team_scores[team * ENTRIES + i * LANES + lane] = scores[i];

@@ -1,6 +1,6 @@
 #version 460
-// The second half of SelectEntries: a workgroup per row finds the k-th best key a byte at a time, then lists the entries
-// that reach it. There is a thread for each value of a byte.
+// The second half of SelectEntries: a workgroup per row finds the k-th best key a byte at a time, then lists the
+// entries that reach it. There is a thread for each value of a byte.
 #include "common.glsl"
 #include "team.glsl"
 #include "function.glsl"

@@ -67,7 +67,9 @@ void load_values(uint first) {
     UNROLLED(i, VALUE_BATCH) {
         uint place = (first + i) * SLICES + slice % SLICES;
         held_values[i] = uvec4(0);
-        if (is_stored(place)) held_values[i] = cached_bits(row_at(values, VALUE_STRIDE, place), value_quad, VALUE_WIDTH);
+        if (is_stored(place)) {
+            held_values[i] = cached_bits(row_at(values, VALUE_STRIDE, place), value_quad, VALUE_WIDTH);
+        }
     }
 }
 

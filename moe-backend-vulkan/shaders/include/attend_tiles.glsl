@@ -1,5 +1,5 @@
-// Attention on cooperative matrices, in rounds of KEYS keys of one cache head. A subgroup takes SIDE queries and CHANNELS
-// of their values.
+// Attention on cooperative matrices, in rounds of KEYS keys of one cache head. A subgroup takes SIDE queries and
+// CHANNELS of their values.
 //
 // Only shared memory tells which row an element of a fragment is in, so the softmax seldom asks. Masses are relative to
 // a score near their row's best, which moves only when another is far above it. All else goes element by element.
@@ -33,7 +33,8 @@ uvec4 held[LOADS];
 // The thread's part of its query's row of the fragment that is taken apart or put together.
 vec4 own[OWN_QUADS];
 
-// The kernel defines these. All threads call the first, for each round and one more, and the next two are about that round.
+// The kernel defines these. All threads call the first, for each round and one more, and the next two are about that
+// round.
 void begin_round(uint round);
 bool is_stored(uint key);
 CacheRow row_at(Ptr cache, uint stride, uint key);
@@ -140,7 +141,9 @@ void attend(uint rounds, uint row, uint head, bool exists, uint first_channel) {
             coopMatLoad(some_keys, staged_keys, j * SIDE * KEY_ROW + i * HALF_QUADS, KEY_ROW, BY_COLUMNS);
             scores[j] = coopMatMulAdd(own_queries[i], some_keys, scores[j]);
         }
-        if (soft_cap != 0) UNROLLED(j, KEYS / SIDE) EACH_ELEMENT(e) scores[j][e] = LOG2_E * capped(scores[j][e] / LOG2_E);
+        if (soft_cap != 0) UNROLLED(j, KEYS / SIDE) {
+            EACH_ELEMENT(e) scores[j][e] = LOG2_E * capped(scores[j][e] / LOG2_E);
+        }
         if (hides_any(round)) UNROLLED(j, KEYS / SIDE) {
             UNROLLED(i, OWN_QUADS) UNROLLED(e, 4) own[i][e] = float(hides(round, j * SIDE + 4 * (first_quad + i) + e));
             Sums hidden = put_together();

@@ -22,8 +22,8 @@ CacheRow cache_row(Ptr cache, uint heads, uint width, uint page, uint head, uint
     return CacheRow(start + place * row_bytes, start + PAGE * row_bytes + 4 * place);
 }
 
-// Channels `4 * quad..`, of which the first must exist, as `from_bits` takes them. Where rows are aligned it only loads,
-// so that many can be in flight.
+// Channels `4 * quad..`, of which the first must exist, as `from_bits` takes them. Where rows are aligned it only
+// loads, so that many can be in flight.
 uvec4 cached_bits(CacheRow row, uint quad, uint width) {
     if (CACHE == CACHE_F32) return floatBitsToUint(load4(row.values, quad, width));
     uvec4 bits = uvec4(0);

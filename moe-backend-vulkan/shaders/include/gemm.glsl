@@ -46,7 +46,8 @@ bool find_work(uint task) {
 
 // Strips past the end repeat the last.
 Ptr strip_at(bool is_up, uint strip) {
-    return strip_of(is_up ? up_map.weight : main_map.weight, tile.run, min(strip, (outputs - 1) / TILE_ROWS), outputs, cols);
+    return strip_of(
+        is_up ? up_map.weight : main_map.weight, tile.run, min(strip, (outputs - 1) / TILE_ROWS), outputs, cols);
 }
 
 // The row of `x` for a row of the tile. Rows past its end repeat the last.

@@ -14,7 +14,8 @@ Listing listing;
 
 // Returns the number of rounds.
 uint start_listing(uint row, uint round_keys) {
-    uint position = load_uint(positions, row), seen = visible(entries, position), listed = chosen == 0 ? seen : chosen_each;
+    uint position = load_uint(positions, row), seen = visible(entries, position);
+    uint listed = chosen == 0 ? seen : chosen_each;
     uint recent_end = recent.cache == 0 ? 0 : visible(recent, position), recent_count = min(recent_end, recent_window);
     uint sequence = sequence_of(starts, sequences, row), rounds = ceil_div(listed, round_keys);
     listing = Listing(row, sequence, seen, listed, rounds * round_keys, recent_end - recent_count, recent_count);

@@ -46,7 +46,9 @@ void keep_best_groups(Route op, uint count) {
         keys[MAX_EXPERTS + group] = sort_key(sum);
     }
     barrier();
-    STRIDED(e, count) if (rank_of(MAX_EXPERTS + e / size, MAX_EXPERTS, op.groups) >= op.keep) keys[e] = sort_key(-INFINITY);
+    STRIDED(e, count) {
+        if (rank_of(MAX_EXPERTS + e / size, MAX_EXPERTS, op.groups) >= op.keep) keys[e] = sort_key(-INFINITY);
+    }
     barrier();
 }
 

@@ -15,7 +15,8 @@ const uint TILE_ROWS = 16, TILE_COLS = 64;
 // A step is four consecutive weights, and a quarter is four steps.
 const uint STEPS = 16;
 const uint PIECES = BITS / 2;
-const uint SCALE_BYTES = FORMAT <= BF16 ? 0 : HAS_MINIMUMS && !STEPPED ? 8 : GGUF || FORMAT == FP8 || FORMAT == INT4 ? 4 : 2;
+const uint SCALE_BYTES = FORMAT <= BF16 ? 0 : HAS_MINIMUMS && !STEPPED ? 8
+    : GGUF || FORMAT == FP8 || FORMAT == INT4 ? 4 : 2;
 const uint TILE_BYTES = TILE_ROWS * (8 * BITS + SCALE_BYTES);
 // What comes before every four tiles.
 const uint HEADER_BYTES = STEPPED ? 4 * TILE_ROWS : 0;
@@ -89,11 +90,14 @@ float block_scale(uint block, uint row, uint quarter) {
 float block_minimum(uint block, uint quarter) {
     uvec2 words = scale_words[block];
     if (!STEPPED) return half_of(words.y, quarter / 2);
-    return half_of(words.y, 1) * (SHORT_GROUPS ? words.x >> 8 * quarter + 4 & 15 : words.x >> 16 + quarter / 2 * 8 & 255);
+    return half_of(words.y, 1)
+        * (SHORT_GROUPS ? words.x >> 8 * quarter + 4 & 15 : words.x >> 16 + quarter / 2 * 8 & 255);
 }
 
 // What is added to the scaled values of `unscaled`, if HAS_MINIMUMS.
-float block_offset(uint block, uint quarter) { return block_minimum(block, quarter) + 128 * block_scale(block, 0, quarter); }
+float block_offset(uint block, uint quarter) {
+    return block_minimum(block, quarter) + 128 * block_scale(block, 0, quarter);
+}
 
 // A step of the bits that the pieces hold, at the top of each byte.
 uint even_bits(uint block, uint step) {

@@ -1,4 +1,5 @@
-//! How a product with many tokens is cut into workgroups. The sizes won a sweep of Qwen3's and Granite's layers on an H100.
+//! How a product with many tokens is cut into workgroups. The sizes won a sweep of Qwen3's and Granite's layers on an
+//! H100.
 
 use moe_core::op::{Linear, Precision};
 

@@ -1,8 +1,9 @@
 //! GGUF's block types in tiles. No value changes.
 //!
-//! Codes are packed as those of our own formats are. With 3 or 5 bits, the lowest follow the pieces, 8 bytes a row. Then
-//! each row has an f16 scale for each group, and any minimums after those. In the types with 256 values to a block it has
-//! a word of steps instead, and the two f16 that they multiply come in a word a row before the block's four tiles.
+//! Codes are packed as those of our own formats are. With 3 or 5 bits, the lowest follow the pieces, 8 bytes a row.
+//! Then each row has an f16 scale for each group, and any minimums after those. In the types with 256 values to a block
+//! it has a word of steps instead, and the two f16 that they multiply come in a word a row before the block's four
+//! tiles.
 
 use moe_core::{
     HostMatrix,
