@@ -11,7 +11,7 @@ use moe_core::{
     Bank, Cx, Format, HostMatrix, MoeLayer, Result, Tokens,
     dispatcher::Dropless,
     expert::Glu,
-    format::Bits,
+    format::{Bits, gguf::Kind},
     op::{Activation, Gating, Linear, Precision, Score, Selection, Weighting},
     router::TopK,
 };
@@ -34,7 +34,7 @@ struct Options {
     tokens: Vec<usize>,
     #[arg(long, value_delimiter = ',', default_value = "even,skewed")]
     routing: Vec<String>,
-    #[arg(long, value_delimiter = ',', default_value = "bf16", value_parser = ["bf16", "q8", "q4", "fp8", "mxfp4"])]
+    #[arg(long, value_delimiter = ',', default_value = "bf16", value_parser = ["bf16", "q8", "q4", "fp8", "mxfp4", "q4_k"])]
     weights: Vec<String>,
 }
 
@@ -53,6 +53,7 @@ fn matrix(weights: &str, shape: [usize; 2], seed: u32) -> Result<HostMatrix> {
         "q4" => (Format::Tiled(Bits::Four), &[0, 0x1c]),
         "fp8" => (Format::Fp8 { block_rows: 128, block_cols: 128 }, &[0, 0, 0, 0x39]),
         "mxfp4" => (Format::Mxfp4, &[120]),
+        "q4_k" => (Format::Gguf(Kind::Q4_K), &[0]),
         _ => (Format::Bf16, &[0]),
     };
     let (codes, scales) = format.byte_lens(shape[0], shape[1]).unwrap_or_default();

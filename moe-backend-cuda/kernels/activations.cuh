@@ -8,7 +8,7 @@ constexpr u32 LINE_QUADS = TILE_INPUTS / 4;
 DEVICE Quad rotate(Quad x) {
     float a = x.v[0] + x.v[1], b = x.v[0] - x.v[1], c = x.v[2] + x.v[3], d = x.v[2] - x.v[3];
     x = {{0.125f * (a + c), 0.125f * (b + d), 0.125f * (a - c), 0.125f * (b - d)}};
-    FOR_ROLLED (u32 span = 1; span < LINE_QUADS; span *= 2) {
+    FOR_UNROLLED (u32 span = 1; span < LINE_QUADS; span *= 2) {
         float sign = lane_id() & span ? -1.0f : 1.0f;
         FOR_UNROLLED (u32 i = 0; i < 4; i++) x.v[i] = __shfl_xor_sync(ALL_LANES, x.v[i], span) + sign * x.v[i];
     }

@@ -55,12 +55,14 @@ template <u32 WARPS> struct Task {
         return first_strip + (is_gated ? warp : 2 * warp + half);
     }
 
-    // Strips past the matrix's end repeat its last one, and their results are dropped.
+    DEVICE bool has_strip(const GemmParams& p, u32 warp, u32 half) const {
+        return strip(p.is_gated, warp, half) * STRIP_ROWS < p.parts[part].rows;
+    }
+
     DEVICE const u8* tiles(const GemmParams& p, u32 warp, u32 half, u32 tile_bytes) const {
         const Part& matrix = p.parts[p.is_gated ? half : part];
-        u32 strips = div_ceil(matrix.rows, STRIP_ROWS);
-        return matrix.tiles + (u64(expert) * strips + min(strip(p.is_gated, warp, half), strips - 1)) *
-                                  p.input.depth.value * tile_bytes;
+        u64 index = u64(expert) * div_ceil(matrix.rows, STRIP_ROWS) + strip(p.is_gated, warp, half);
+        return matrix.tiles + index * p.input.depth.value * tile_bytes;
     }
 
     DEVICE u32 input_row(const GemmParams& p, u32 row) const {

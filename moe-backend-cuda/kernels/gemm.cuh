@@ -42,42 +42,53 @@ DEVICE void store_sums(const GemmParams& p, const Task<GEMM_WARPS>& task, const 
 // A block's ring of stages in shared memory. A stage is `INPUT_BYTES` of the tokens, then two tiles for each warp.
 template <class L, u32 INPUT_BYTES> struct Stages {
     static constexpr u32 BYTES = INPUT_BYTES + 2 * GEMM_WARPS * L::BYTES, COUNT = GEMM_SHARED_BYTES / BYTES;
+    // Null past the matrix's end.
     const u8* strips[2];
 
     DEVICE Stages(const GemmParams& p, const Task<GEMM_WARPS>& task) {
-        FOR_UNROLLED (u32 half = 0; half < 2; half++) strips[half] = task.tiles(p, warp_id(), half, L::BYTES);
+        FOR_UNROLLED (u32 half = 0; half < 2; half++)
+            strips[half] = task.has_strip(p, warp_id(), half) ? task.tiles(p, warp_id(), half, L::BYTES) : nullptr;
     }
 
-    DEVICE static u8* inputs(u32 k) { return shared_memory() + k % COUNT * BYTES; }
-    DEVICE static u8* tile(u32 k, u32 half) { return inputs(k) + INPUT_BYTES + (2 * warp_id() + half) * L::BYTES; }
+    DEVICE static u8* inputs(u32 turn) { return shared_memory() + turn % COUNT * BYTES; }
+    DEVICE static u8* tile(u32 turn, u32 half) {
+        return inputs(turn) + INPUT_BYTES + (2 * warp_id() + half) * L::BYTES;
+    }
 
-    // Calls `multiply` for each step along the inputs, once its tiles and what `fetch_inputs` copies have arrived.
-    template <class Fetch, class Multiply> DEVICE void run(u32 depth, Fetch fetch_inputs, Multiply multiply) const {
+    // Calls `multiply` for each turn and its step along the inputs, once its tiles and what `fetch_inputs` copies have
+    // arrived. The steps start at `first`, and wrap around.
+    template <class Fetch, class Multiply>
+    DEVICE void run(u32 depth, u32 first, Fetch fetch_inputs, Multiply multiply) const {
+        auto step = [&](u32 turn) { return first + turn - (first + turn < depth ? 0 : depth); };
         FOR_ROLLED (u32 ahead = 0; ahead < depth + COUNT - 1; ahead++) {
             await_copies<COUNT - 2>();
             __syncthreads();
             if (ahead < depth) {
                 FOR_UNROLLED (u32 half = 0; half < 2; half++)
-                    fetch_tiles<L>(tile(ahead, half), strips[half] + u64(ahead) * L::BYTES);
-                fetch_inputs(ahead);
+                    if (strips[half]) fetch_tiles<L>(tile(ahead, half), strips[half] + u64(step(ahead)) * L::BYTES);
+                fetch_inputs(ahead, step(ahead));
             }
             commit_copies();
-            if (ahead >= COUNT - 1) multiply(ahead - (COUNT - 1));
+            if (ahead >= COUNT - 1) multiply(ahead - (COUNT - 1), step(ahead - (COUNT - 1)));
         }
     }
 };
 
-// Passes a task's sums through shared memory, and stores them.
-template <u32 BLOCKS>
-DEVICE void finish_task(const GemmParams& p, const Task<GEMM_WARPS>& task, const float (&sums)[2][BLOCKS][4]) {
+// Passes a task's sums through shared memory, and stores them. The warp has those of some of the stage's tiles, and of
+// some blocks of eight tokens.
+template <u32 TILES, u32 BLOCKS>
+DEVICE void finish_task(const GemmParams& p, const Task<GEMM_WARPS>& task, const float (&sums)[TILES][BLOCKS][4],
+                        u32 first_tile, u32 first_block) {
     __syncthreads();
     float* out = &at<float>(shared_memory(), 0);
-    float* mine = out + lane_id() % 4 * 2 * GEMM_SUMS_PITCH + warp_id() * STRIP_ROWS + lane_id() / 4 * 2;
-    FOR_UNROLLED (u32 half = 0; half < 2; half++)
+    float* mine =
+        out + (8 * first_block + lane_id() % 4 * 2) * GEMM_SUMS_PITCH + first_tile / 2 * STRIP_ROWS + lane_id() / 4 * 2;
+    FOR_UNROLLED (u32 tile = 0; tile < TILES; tile++)
         FOR_UNROLLED (u32 block = 0; block < BLOCKS; block++)
             FOR_UNROLLED (u32 i = 0; i < 2; i++) {
-                const float (&sum)[4] = sums[half][block];
-                at<float2>(mine + (8 * block + i) * GEMM_SUMS_PITCH + half * GEMM_HALF_ROWS, 0) = {sum[i], sum[2 + i]};
+                const float (&sum)[4] = sums[tile][block];
+                u32 col = tile % 2 * GEMM_HALF_ROWS + tile / 2 * STRIP_ROWS;
+                at<float2>(mine + (8 * block + i) * GEMM_SUMS_PITCH + col, 0) = {sum[i], sum[2 + i]};
             }
     __syncthreads();
     store_sums(p, task, out);
@@ -94,20 +105,20 @@ template <class L> DEVICE void multiply_batch(const GemmParams& p) {
         u32 row = pass * LINES_AT_ONCE + threadIdx.x / 8;
         lines[pass] = row < task.rows ? task.input_row(p, row) * depth : NONE;
     }
-    auto fetch_lines = [&](u32 k) {
+    auto fetch_lines = [&](u32 turn, u32 k) {
         FOR_UNROLLED (u32 pass = 0; pass < PASSES; pass++) {
-            u8* to = stages.inputs(k) + swizzle(threadIdx.x / 8, lane % 8) + pass * LINES_AT_ONCE * LINE_BYTES;
+            u8* to = stages.inputs(turn) + swizzle(threadIdx.x / 8, lane % 8) + pass * LINES_AT_ONCE * LINE_BYTES;
             if (lines[pass] != NONE) copy_async(to, p.input.lines + u64(lines[pass] + k) * LINE_BYTES + lane % 8 * 16);
         }
     };
 
     float sums[2][GEMM_COLUMN_BLOCKS][4] = {};
-    stages.run(depth, fetch_lines, [&](u32 k) {
+    stages.run(depth, 0, fetch_lines, [&](u32 turn, u32) {
         // A third term would be far below the rounding of the activations.
         FOR_ROLLED (u32 term = 0; term < min(L::TERMS, 2u); term++) {
             u32 weights[2][STEPS][4];
             FOR_UNROLLED (u32 half = 0; half < 2; half++) {
-                Decoder<L> decoder(stages.tile(k, half), lane);
+                Decoder<L> decoder(stages.tile(turn, half), lane);
                 FOR_UNROLLED (u32 step = 0; step < STEPS; step++) {
                     if constexpr (L::TERMS > 1) {
                         u32 terms[L::TERMS][4];
@@ -124,7 +135,8 @@ template <class L> DEVICE void multiply_batch(const GemmParams& p) {
                 FOR_UNROLLED (u32 step = 0; step < STEPS; step++)
                     FOR_UNROLLED (u32 column = first; column < first + 32; column += 16) {
                         u32 x[4];
-                        load_matrices(x, stages.inputs(k) + swizzle(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2) +
+                        load_matrices(x, stages.inputs(turn) +
+                                             swizzle(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2) +
                                              column * LINE_BYTES);
                         FOR_UNROLLED (u32 half = 0; half < 2; half++) {
                             mma_bf16(sums[half][column / 8], weights[half][step], x[0], x[1]);
@@ -134,5 +146,5 @@ template <class L> DEVICE void multiply_batch(const GemmParams& p) {
             }
         }
     });
-    finish_task(p, task, sums);
+    finish_task(p, task, sums, 2 * warp_id(), 0);
 }

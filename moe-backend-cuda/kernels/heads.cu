@@ -53,6 +53,8 @@ KERNEL(finish_heads, HeadsParams, 1024) {
     let_next_launch_start();
     if (blockIdx.x == 0)
         FOR_ROLLED (u32 i = 0; i < 2; i++) prefetch_normalizer(p.streams[i].norm, p.streams[i].width);
+    // A step's angles have left L2 by the next layer.
+    if (blockIdx.x == 0 && p.tokens <= MATVEC_TOKENS) prefetch_floats(p.angles, 2 * p.tokens * p.pairs);
     bool is_wide = p.warps_per_head > 1;
     u32 per_token = p.streams[0].heads + p.streams[1].heads + p.streams[2].heads;
     u32 index = is_wide ? blockIdx.x : blockIdx.x * (blockDim.x / WARP) + warp_id();
@@ -67,8 +69,8 @@ KERNEL(finish_heads, HeadsParams, 1024) {
     FOR_UNROLLED (u32 i = 0; i < LANE_CHANNELS; i++)
         channels[i].place(p, heads, (is_wide ? HEAD_CHANNELS * warp_id() : 0) + WARP * i + lane_id());
 
-    await_earlier_launches();
     u32 slot = heads.out ? 0 : p.slots[token];
+    await_earlier_launches();
     FOR_UNROLLED (Channel& c : channels) c.load(p, heads, heads.x + first, p.angles + 2 * u64(token) * p.pairs);
     if (heads.norm.weight) {
         float mean = 0.0f, squares = 0.0f;

@@ -80,7 +80,7 @@ template <u32 TOKENS> DEVICE void copy_tasks(const GemmParams& p) {
         u32 lines[PASSES];
         FOR_UNROLLED (u32 pass = 0; pass < PASSES; pass++)
             lines[pass] = control().lines[pass * LINES_AT_ONCE + threadIdx.x / 8];
-        bool fetches = slot < STAGE_TILES && task.strip(p.is_gated, warp, half) * STRIP_ROWS < p.parts[task.part].rows;
+        bool fetches = slot < STAGE_TILES && task.has_strip(p, warp, half);
         u32 bytes = __popc(__ballot_sync(ALL_LANES, fetches)) * tile_bytes;
         const u8 *tile = task.tiles(p, warp, half, tile_bytes), *piece = p.input.lines + threadIdx.x % 8 * 16;
         FOR_ROLLED (u32 k = 0; k < depth; k++, tile += tile_bytes, piece += LINE_BYTES, pipeline.advance()) {

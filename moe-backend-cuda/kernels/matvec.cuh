@@ -5,7 +5,7 @@
 // and is filled before the previous launch has ended wherever the addresses are known by then.
 #pragma once
 #include "activations.cuh"
-#include "guess.cuh"
+#include "layouts.cuh"
 #include "matvec_work.cuh"
 
 DEVICE u32 way_of(const MatvecParams& p, u32 task) { return task & ((1u << p.way_bits) - 1); }
@@ -60,7 +60,8 @@ template <class L, class W> struct Ring {
             u32 count = BUNDLE<L> > 1 ? min(cursor.left, BUNDLE<L>) : 1;
             fetch_tiles<L, BUNDLE<L>>(tiles + oldest, cursor.take(count), count);
         } else if (!has_ended) {
-            has_ended = true, work.after_last_fetch();
+            has_ended = true;
+            if (lane_id() == 0) prefetch_next(work.p, warp_id());
         }
         commit_copies();
         oldest = oldest + BUNDLE_BYTES == bytes ? 0 : oldest + BUNDLE_BYTES;
@@ -68,13 +69,6 @@ template <class L, class W> struct Ring {
 
     DEVICE void fill() {
         FOR_ROLLED (u32 byte = 0; byte < bytes; byte += BUNDLE_BYTES) fetch();
-        Cursor<L, W> ahead = cursor;
-        FOR_ROLLED (u32 wanted = work.p.tiles_ahead; wanted > 0 && ahead.has_more(work, jobs, tasks);) {
-            u32 count = min(wanted, ahead.left);
-            const u8* from = ahead.take(count);
-            if (lane_id() == 0) prefetch(from, count * L::BYTES);
-            wanted -= count;
-        }
     }
 
     DEVICE const u8* await_oldest() const {
@@ -155,10 +149,8 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
     W work = {{p, at<MatvecHeader>(shared_memory(), 0)}};
     work.start();
     if (W::MAY_NORMALIZE && blockIdx.x >= p.job_blocks) {
-        u32 row = blockIdx.x - p.job_blocks, norm_end = p.job_blocks + p.input.rows;
-        if (blockIdx.x >= norm_end) return guess_experts(p, blockIdx.x - norm_end, gridDim.x - norm_end);
         await_earlier_launches();
-        return normalize_row(p.add_norm, row);
+        return normalize_row(p.add_norm, blockIdx.x - p.job_blocks);
     }
     u32 jobs = work.jobs(), tasks = work.units() << p.way_bits, g = lane_id() / 4, t = lane_id() % 4;
     u32 set_floats = p.slots * STRIP_ROWS, ring_bytes = (Ring<L, W>::SHALLOW * Ring<L, W>::BUNDLE_BYTES) << p.is_deep;
@@ -167,9 +159,7 @@ template <class L, class W> DEVICE void matvec(const MatvecParams& p) {
     Ring<L, W> ring = {work, jobs, tasks, ring_bytes, rings + warp_id() * ring_bytes, {first_job(p), first_task(p)}};
     ring.fill();
     work.after_first_fetches();
-    u32 guess = W::MAY_NORMALIZE ? guess_to_prefetch(p.guess) : NONE;
     Lines lines = input_lines(work, rings + MATVEC_WARPS * ring_bytes, sets + set_floats);
-    if (guess != NONE) prefetch_guess(p.guess, guess);
 
     sets += team_id(p) * (set_floats >> p.team_bits);
     FOR_ROLLED (u32 passed = 0, set = 0; blockIdx.x + passed < jobs; passed += job_step(p), set ^= set_floats) {

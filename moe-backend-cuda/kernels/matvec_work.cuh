@@ -3,7 +3,6 @@
 // Work comes in *jobs*, each giving 16 outputs per token. A job has *units*, which are strips to multiply. A unit is
 // cut along its inputs into *ways*, whose sums go to neighbouring *slots* in shared memory.
 #pragma once
-#include "ahead.cuh"
 #include "norm.cuh"
 #include "route.cuh"
 
@@ -46,6 +45,21 @@ DEVICE float bias_of(const Part& part, u32 expert, u32 row) {
     return part.bias && row < part.rows ? part.bias[u64(expert) * part.rows + row] : 0.0f;
 }
 
+// Turns a projection's job into a strip of the part that it returns.
+DEVICE const Part& part_of(const MatvecParams& p, u32& job) {
+    u32 first = div_ceil(p.parts[0].rows, STRIP_ROWS), second = first + div_ceil(p.parts[1].rows, STRIP_ROWS);
+    u32 part = (job >= first) + (job >= second);
+    job -= job >= second ? second : job >= first ? first : 0;
+    return p.parts[part];
+}
+
+// Keeps memory busy while this launch ends and the next starts. A block asks L2 for sixteen shares.
+DEVICE void prefetch_next(const MatvecParams& p, u32 share) {
+    constexpr u32 SHARE_BYTES = 4096;
+    u32 byte = (blockIdx.x * MATVEC_WARPS + share) * SHARE_BYTES;
+    if (byte < p.next_bytes) prefetch(p.next_weights + byte, min(p.next_bytes - byte, SHARE_BYTES));
+}
+
 struct Work {
     static constexpr bool MAY_NORMALIZE = false;
     const MatvecParams& p;
@@ -54,11 +68,6 @@ struct Work {
     DEVICE u32 first_row() const { return 0; }
     DEVICE u32 rows() const { return p.input.rows; }
     DEVICE void after_first_fetches() const { await_earlier_launches(); }
-
-    // Keeps memory busy while this launch ends and the next starts.
-    DEVICE void after_last_fetch() const {
-        if (matrix_ahead(p.next) == 0) prefetch_share(p.next, 0, 0);
-    }
 };
 
 // Up to three matrices times the eight tokens that `blockIdx.y` names. A job is a strip.
@@ -78,22 +87,14 @@ struct Projection : Work {
     DEVICE u32 input_row(u32, u32, u32 column) const { return column; }
     DEVICE Term term(u32, u32, u32 column, bool, float2 sums) const { return {column, sums}; }
 
-    // Turns a job into a strip of the part that it returns.
-    DEVICE const Part& part_of(u32& job) const {
-        u32 first = div_ceil(p.parts[0].rows, STRIP_ROWS), second = first + div_ceil(p.parts[1].rows, STRIP_ROWS);
-        u32 part = (job >= first) + (job >= second);
-        job -= job >= second ? second : job >= first ? first : 0;
-        return p.parts[part];
-    }
-
     DEVICE Strip strip(u32 job, u32) const {
-        const Part& part = part_of(job);
+        const Part& part = part_of(p, job);
         return {part.tiles, job};
     }
 
     DEVICE void finish(u32 job, u32 column, JobSums sums) const {
         if (column >= rows()) return;
-        const Part& part = part_of(job);
+        const Part& part = part_of(p, job);
         u32 row = job * STRIP_ROWS + sums.row;
         float bias = bias_of(part, 0, row), factor = p.add_norm.branch ? header.factors[column] : 1.0f;
         float out = factor * sums.total(column) + bias;
@@ -146,11 +147,6 @@ struct GateUp : Work {
     DEVICE Term term(u32, u32 unit, u32 column, bool, float2 sums) const { return {2 * column + unit, sums}; }
     DEVICE Strip strip(u32 job, u32 unit) const {
         return {p.parts[unit].tiles, u64(group(job).expert) * p.strips.value + job % p.strips};
-    }
-
-    DEVICE void after_last_fetch() const {
-        u32 group = matrix_ahead(p.next);
-        if (group < header.schedule.group_count) prefetch_share(p.next, 0, header.schedule.groups[group].expert);
     }
 
     DEVICE void finish(u32 job, u32 column, JobSums sums) const {

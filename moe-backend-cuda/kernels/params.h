@@ -288,32 +288,16 @@ constexpr u32 MATVEC_HEADER_BYTES = SCHEDULE_BYTES + 96;
 // Keeps staged rows in different banks.
 constexpr u32 MATVEC_ROW_PADDING = 16;
 
-// Gate and up.
-constexpr u32 AHEAD_PARTS = 2;
-
-// Weights that a later launch reads. The warps of a matvec ask L2 for a share each, matrix after matrix.
-struct Ahead {
-    const u8* tiles[AHEAD_PARTS];
-    u64 matrix_bytes;
-    Divisor shares;
-    u32 share_bytes;
-};
-
-constexpr u32 GUESSES_BYTES = 4 * (1 + WARP + ROUTE_MAX_EXPERTS);
-
-// See guess.cuh. A launch with `gate.tiles` makes the guesses, and one with `ahead.share_bytes` prefetches their gate
-// and up.
-struct GuessParams {
-    struct Guesses* guesses;
-    Part gate;
-    const float* norm_weight;
-    Ahead ahead;
-    u32 count;
-};
+// The warps that multiply for a single token. One more fetches.
+constexpr u32 LONE_WARPS = 8;
+constexpr u32 LONE_THREADS = (LONE_WARPS + 1) * WARP;
+constexpr u32 LONE_STAGE_TILES = 16;
+constexpr u32 LONE_MAX_STAGES = 16;
+constexpr u32 LONE_HEADER_BYTES = 2688;
 
 // Without `input.lines`, each block converts the input itself, after `add_norm` if that has a branch. After the
-// `job_blocks`, one block for each row then stores the results of `add_norm`, and any others guess. A warp prefetches
-// `tiles_ahead` tiles beyond its ring at the start, and its share of `next` at the end.
+// `job_blocks`, one block for each row then stores the results of `add_norm`. `stages` is for lone.cuh.
+// `next_weights` are the first that the next launch reads.
 struct MatvecParams {
     Activations input;
     NormParams add_norm;
@@ -321,9 +305,9 @@ struct MatvecParams {
     Part parts[MAX_PARTS];
     Gating gating;
     Divisor strips;
-    Ahead next;
-    GuessParams guess;
-    u32 tiles_ahead;
+    const u8* next_weights;
+    u32 next_bytes;
+    u32 stages;
     u32 job_blocks;
     u32 team_bits;
     u32 way_bits;

@@ -31,8 +31,8 @@ template <u32 COUNT> DEVICE Edge route_in_registers(const RouteParams& p, const 
     auto expert = [](u32 i) { return i * WARP + lane_id(); };
     float scores[COUNT], biases[COUNT];
     FOR_UNROLLED (u32 i = 0; i < COUNT; i++) {
-        scores[i] = expert(i) < p.expert_count ? logits[expert(i)] : -infinity();
-        biases[i] = expert(i) < p.expert_count && p.bias ? p.bias[expert(i)] : 0.0f;
+        scores[i] = expert(i) < p.expert_count ? __ldcg(logits + expert(i)) : -infinity();
+        biases[i] = expert(i) < p.expert_count && p.bias ? __ldcg(p.bias + expert(i)) : 0.0f;
     }
     if (p.score == ScoreKind::Softmax) {
         float peak = -infinity(), mass = 0.0f;

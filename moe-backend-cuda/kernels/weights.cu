@@ -1,6 +1,6 @@
 // Every kernel that reads weights, for the layout that the macro LAYOUT names.
 #include "exact.cuh"
-#include "matvec.cuh"
+#include "lone.cuh"
 
 // A warp packs a tile.
 KERNEL(pack, PackParams, 1024) {
@@ -38,5 +38,8 @@ KERNEL(lookup, LookupParams, 1024) {
 KERNEL(matvec_project, MatvecParams, MATVEC_WARPS* WARP, 2) { matvec<LAYOUT, Projection>(p); }
 KERNEL(matvec_gate_up, MatvecParams, MATVEC_WARPS* WARP, 1) { matvec<LAYOUT, GateUp>(p); }
 KERNEL(matvec_down, MatvecParams, MATVEC_WARPS* WARP, 1) { matvec<LAYOUT, Down>(p); }
+KERNEL(lone_project, MatvecParams, LONE_THREADS, 2) { lone_matvec<LAYOUT, LoneProjection>(p); }
+KERNEL(lone_gate_up, MatvecParams, LONE_THREADS, 2) { lone_matvec<LAYOUT, LoneGateUp>(p); }
+KERNEL(lone_down, MatvecParams, LONE_THREADS, 2) { lone_matvec<LAYOUT, LoneDown>(p); }
 KERNEL(gemm, GemmParams, GEMM_WARPS* WARP, 2) { multiply_batch<LAYOUT>(p); }
 KERNEL(gemm_exact, GemmParams, GEMM_WARPS* WARP, 2) { multiply_exactly<LAYOUT>(p); }

@@ -35,6 +35,10 @@ impl Limits {
         self.capability >= 90
     }
 
+    pub fn has_bulk_copies(&self) -> bool {
+        self.capability >= 90
+    }
+
     pub fn has_wgmma(&self) -> bool {
         self.capability == 90
     }

@@ -57,8 +57,8 @@ fn exact_products() {
 }
 
 #[test]
-fn guessed_experts() {
-    on_gpu(|device| shapes::guessed_experts(device, SCALE));
+fn lone_token() {
+    on_gpu(|device| shapes::lone_token(device, SCALE));
 }
 
 #[test]

@@ -20,17 +20,18 @@ Json = dict[str, Any]
 
 # Far above the rounding of f32 sums, and far below the effect of any wrong formula.
 TOLERANCE = 2e-4
-# Memcheck gets the whole suite, in parts. Processes take turns on the GPU, so more of them at once gain nothing.
-SANITIZER_PROCESSES = 6
+# Memcheck gets the whole suite, in even parts that run together. Two more processes take the other runs.
+MEMCHECK_PARTS = 8
 # Racecheck is slow, so it gets one case for each kernel that shares memory between threads.
 RACE_CASES = [
     "expert_glu/q4/fast/33x3",
     "expert_glu/q4/fast/7x2",
+    "expert_glu/q4/fast/1x",
     "attention/f16/few-at",
     "attention/q8/prefill-",
     "sample/",
     "group/",
-    "matmul/f32/exact/33x",
+    "matmul/f32/exact/33x160",
     "delta_rule/ragged/4x",
     "select_entries/blocks-of-4",
 ]
@@ -100,10 +101,10 @@ def sanitizer() -> Json:
         print(f"{name}: {found[0]}, {found[-1].strip('= ')} ({time.monotonic() - start:.0f} s)", flush=True)
         return found
 
-    parts = SANITIZER_PROCESSES - 2
-    names = [f"memcheck conformance MOE_PART={part}/{parts}" for part in range(parts)] + ["memcheck shapes"]
+    names = [f"memcheck conformance MOE_PART={part}/{MEMCHECK_PARTS}" for part in range(MEMCHECK_PARTS)]
+    names += ["memcheck shapes"]
     names += [f"racecheck conformance MOE_CASES={cases}" for cases in RACE_CASES]
-    with ThreadPoolExecutor(SANITIZER_PROCESSES) as pool:
+    with ThreadPoolExecutor(MEMCHECK_PARTS + 2) as pool:
         runs = {name: pool.submit(check, name) for name in names}
     if failures := [f"{name}: {run.exception()}" for name, run in runs.items() if run.exception()]:
         raise RuntimeError("\n".join(failures))
@@ -123,7 +124,7 @@ def layers() -> Json:
         print((row + " {of_cublas:4.0%} of cuBLAS" * ("cublas" in case)).format(us=1e6 * case["seconds"], **case))
     quantized = json_lines(
         "./cuda-layer-speed",
-        *["--weights", "fp8,q8,q4,mxfp4", "--shapes", "qwen3,mixtral", "--routing", "even", "--tokens", "1,8,4096"],
+        *["--weights", "fp8,q8,q4,mxfp4,q4_k", "--shapes", "qwen3,mixtral", "--routing", "even", "--tokens", "1,8,4096"],
     )
     return {**machine, "cases": cases, "quantized": quantized}
 
@@ -131,7 +132,7 @@ def layers() -> Json:
 def models(backend: str) -> list[Json]:
     def bench(preset: str, weights: str, *more: str) -> Json:
         speed = json_lines("./moe-cli", "bench", preset, "--backend", backend, "--weights", weights, *more, "--json")[0]
-        print(preset, weights, *more, {key: speed[key] for key in ("prefill_tok_s", "decode_tok_s")})
+        print(preset, weights, *more, {key: speed[key] for key in ("prefill_tok_s", "decode_tok_s")}, flush=True)
         return speed
 
     return [bench(*model.split()) for model in MODELS]

@@ -13,6 +13,9 @@ use crate::{
 
 const _: () = assert!(PAGE_TOKENS as usize == moe_core::PAGE_TOKENS);
 
+/// Going through this many tiles of keys takes less time than the launch that would merge splits.
+const MOST_UNSPLIT_TILES: u32 = 4;
+
 pub fn cache(tensor: &Tensor) -> Cache {
     let kind = match tensor.dtype() {
         DType::Cache(CacheType::F16) => CacheKind::F16,
@@ -85,6 +88,7 @@ impl Builder {
     }
 
     pub(super) fn store(&mut self, op::Store { x, slots, role: _, cache }: &op::Store) {
+        self.reads_early(slots);
         self.finish_heads(slots.len(), &[heads(x, cache)], HeadsParams { slots: address(slots), ..Default::default() });
     }
 
@@ -96,6 +100,7 @@ impl Builder {
             Heads { norm: key_norm, turns: true, ..heads(k, keys) },
             heads(v, values),
         ];
+        self.reads_early(slots);
         self.finish_heads(slots.len(), &streams, HeadsParams { slots: address(slots), ..rotation(rotary) });
     }
 
@@ -151,13 +156,13 @@ impl Builder {
         });
         // Keys are split until every multiprocessor has two blocks.
         let wanted = 2 * self.limits.multiprocessors / grid.blocks[0].saturating_mul(grid.blocks[1]);
-        params.splits = wanted.min(tiles).clamp(1, ATTENTION_MAX_SPLITS);
+        params.splits = if tiles <= MOST_UNSPLIT_TILES { 1 } else { wanted.min(tiles).clamp(1, ATTENTION_MAX_SPLITS) };
         grid.blocks[2] = params.splits;
         if params.splits > 1 {
             params.partials = self.reserve(4 * (params.splits * queries) as usize * params.value_width as usize);
             params.peaks = self.reserve(8 * (params.splits * queries) as usize);
         }
-        self.may_overlap &= [starts, positions, pages].iter().all(|layout| !self.written.contains(&layout.buffer_id()));
+        [starts, positions, pages].into_iter().for_each(|layout| self.reads_early(layout));
         self.launch((Module::Attention, name), grid, params);
         if params.splits > 1 {
             self.launch((Module::Attention, "merge_splits"), Grid::new(queries, ATTENTION_WARPS * WARP), params);

@@ -8,7 +8,7 @@ use moe_core::{
 use super::{
     Builder, address,
     index::route_params,
-    matvec::{Matvec, strips},
+    matvec::{Matvec, Work, strips},
     product::{activations, input_of},
     rows::as_sigmoid_gated,
 };
@@ -33,7 +33,7 @@ pub fn input_after_gate(x: &Tensor, next: &[CheckedOp]) -> Option<Activations> {
     let [route, experts, ..] = next else { return None };
     let (Op::Route(_), Op::ExpertGlu(op)) = (&**route, &**experts) else { return None };
     let input = input_of(&op.x, Layout::of(&op.glu.gate.weight), op.precision);
-    (is_same(x, &op.x) && !is_few(op) && input.planes == 1).then_some(input)
+    (is_same(x, &op.x) && !is_few(op) && input.planes == 1 && !input.rotates).then_some(input)
 }
 
 fn is_same(a: &Tensor, b: &Tensor) -> bool {
@@ -96,20 +96,18 @@ impl Builder {
         (gate_up[0].out, down[0].out) = (hidden.x, address(&op.out));
 
         route.schedule = self.reserve(SCHEDULE_BYTES as usize);
-        self.guess_experts(&route, &gate_up, layouts[0].matrix_bytes([hidden.width, input.width].map(|n| n as usize)));
 
         let tokens = route.tokens;
         let groups = edges.min(route.expert_count.max(edges.div_ceil(MATVEC_TOKENS)));
         let common = MatvecParams { route, ..Default::default() };
-        let next = Ahead::of_down(down[0].tiles, layouts[1].matrix_bytes([op.out.cols(), hidden.width as usize]));
-        let params = MatvecParams { input, parts: gate_up, gating, strips: strips(&gate_up[..1]), next, ..common };
+        let params = MatvecParams { input, parts: gate_up, gating, strips: strips(&gate_up[..1]), ..common };
         let (jobs, terms) = (groups * params.strips.value, 2 * edges.min(MATVEC_TOKENS));
-        self.matvec(Matvec { layout: layouts[0], name: "matvec_gate_up", params, jobs, units: 2, terms, rows: tokens });
+        self.matvec(Matvec { layout: layouts[0], work: Work::GateUp, params, jobs, units: 2, terms, rows: tokens });
         let params = MatvecParams { input: hidden, parts: down, strips: strips(&down), ..common };
         let jobs = params.strips.value;
         self.matvec(Matvec {
             layout: layouts[1],
-            name: "matvec_down",
+            work: Work::Down,
             params,
             jobs,
             units: groups,

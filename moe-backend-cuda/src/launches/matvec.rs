@@ -9,18 +9,24 @@ use crate::{
 
 /// Beyond this many bytes of lines in a plane, one launch that converts the input beats each block converting it.
 const MOST_STAGED_BYTES: u32 = 40 * 1024;
-/// What a warp asks L2 for beyond its ring, to keep memory busy until the block's input is ready.
-const BYTES_AHEAD: u32 = 4096;
 /// A team needs a thread for each output of eight tokens.
 const MOST_TEAMS: u32 = 4;
 
 /// What the kernels declare for themselves, padded to the alignment of the rest.
-const FIXED_SHARED_BYTES: u32 = 1024;
+pub const FIXED_SHARED_BYTES: u32 = 1024;
+
+/// See `kernels/matvec_work.cuh`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Work {
+    Projection,
+    GateUp,
+    Down,
+}
 
 /// A matvec before its grid is known.
 pub struct Matvec {
     pub layout: Layout,
-    pub name: &'static str,
+    pub work: Work,
     pub params: MatvecParams,
     /// At most.
     pub jobs: u32,
@@ -39,7 +45,7 @@ impl Matvec {
     pub fn projection(layout: Layout, input: Activations, parts: [Part; MAX_PARTS as usize]) -> Self {
         let (strips, rows) = (strips(&parts), input.rows.min(MATVEC_TOKENS));
         let params = MatvecParams { input, parts, strips, ..Default::default() };
-        Self { layout, name: "matvec_project", params, jobs: strips.value, units: 1, terms: rows, rows }
+        Self { layout, work: Work::Projection, params, jobs: strips.value, units: 1, terms: rows, rows }
     }
 
     /// With `rounds` jobs a block, teams make tasks longer and waits for each other fewer.
@@ -80,8 +86,23 @@ impl Builder {
         pitch.checked_mul(matvec.rows * input.planes).filter(|&bytes| bytes <= room)
     }
 
+    /// Has the last launch fetch the start of this projection's weights into L2, if that is a matvec.
+    fn prefetch_earlier(&mut self, layout: Layout, projection: &MatvecParams) {
+        let Part { tiles, rows, .. } = projection.parts[0];
+        let bytes = layout.matrix_bytes([rows, projection.input.width].map(|n| n as usize));
+        if let Some(earlier) = self.launches.last_mut().and_then(|launch| launch.params_mut::<MatvecParams>()) {
+            (earlier.next_weights, earlier.next_bytes) = (tiles, bytes.min(1 << 30) as u32);
+        }
+    }
+
     pub(super) fn matvec(&mut self, matvec: Matvec) {
         let Limits { multiprocessors, shared_per_block, shared_per_multiprocessor, .. } = self.limits;
+        if matvec.work == Work::Projection {
+            self.prefetch_earlier(matvec.layout, &matvec.params);
+        }
+        if self.lone_matvec(&matvec) {
+            return;
+        }
         let mut params = matvec.params;
         params.input.by_lane = true;
         let staged = self.staged_bytes(&matvec).unwrap_or_else(|| {
@@ -109,13 +130,14 @@ impl Builder {
         if blocks[1] == 1 && job_blocks > multiprocessors / 4 {
             shared = shared.max(shared_per_multiprocessor / 2);
         }
-        let tiles_ahead = BYTES_AHEAD / matvec.layout.tile_bytes();
-        let params = MatvecParams { job_blocks, team_bits, way_bits, slots, is_deep, tiles_ahead, ..params };
-        if matvec.name == "matvec_project" {
-            self.prefetch_earlier(matvec.layout, &params);
-        }
+        let params = MatvecParams { job_blocks, team_bits, way_bits, slots, is_deep, ..params };
+        let name = match matvec.work {
+            Work::Projection => "matvec_project",
+            Work::GateUp => "matvec_gate_up",
+            Work::Down => "matvec_down",
+        };
         self.launch(
-            (Module::Weights(matvec.layout), matvec.name),
+            (Module::Weights(matvec.layout), name),
             Grid { blocks, threads: MATVEC_WARPS * WARP, shared },
             params,
         );

@@ -1,9 +1,9 @@
 //! Turns ops into launches: chooses kernels and grids, places scratch memory, and fuses neighbours.
 
-mod ahead;
 mod attention;
 mod experts;
 mod index;
+mod lone;
 mod matvec;
 mod product;
 mod recurrent;
@@ -21,13 +21,12 @@ use moe_core::{
 use crate::{
     driver::{Gpu, Limits, Memory},
     kernel::{Grid, Kernel, Launch},
-    params::{Activations, GUESSES_BYTES, Params},
+    params::{Activations, Params},
     unsupported,
 };
 
-/// Scratch memory starts with what outlasts an op: the count of claimed tasks, and then the guesses.
-const GUESSES_AT: u64 = 256;
-const LASTING_BYTES: usize = (GUESSES_AT as usize + GUESSES_BYTES as usize).next_multiple_of(256);
+/// Scratch memory starts with what outlasts an op: the count of claimed tasks.
+const LASTING_BYTES: usize = 256;
 
 pub fn supports(op: &Op) -> bool {
     match op {
@@ -120,6 +119,11 @@ impl Builder {
         let address = self.scratch + self.used as u64;
         self.used += bytes.max(1).next_multiple_of(256);
         address
+    }
+
+    /// Says that the next kernel reads `tensor` before it waits for earlier launches.
+    fn reads_early(&mut self, tensor: &Tensor) {
+        self.may_overlap &= !self.written.contains(&tensor.buffer_id());
     }
 
     fn launch(&mut self, kernel: Kernel, grid: Grid, params: impl Params) {

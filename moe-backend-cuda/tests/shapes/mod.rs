@@ -118,20 +118,20 @@ pub fn exact_products(device: &Device, scale: usize) {
     }
 }
 
-/// One token through a layer whose first projection leaves a multiprocessor free to guess the experts.
-pub fn guessed_experts(device: &Device, scale: usize) {
-    compare(device, "guessed experts", EXACT, |cx, data| {
-        let (width, format) = (100 * scale, Format::Bf16);
-        let [sum, x] =
-            cx.add_norm(&data.random(&[1, width])?, &data.random(&[1, width])?, 1.0, &data.normalizer(width)?)?;
-        let [narrow] = cx.project(&x, [&data.linear(format, [1, 16, width])?])?;
-        let branch = cx.linear(&narrow, &data.linear(format, [1, width, 16])?)?;
-        let [_, x] = cx.add_norm(&sum, &branch, 1.0, &data.normalizer(width)?)?;
-        let logits = cx.linear(&x, &data.linear(format, [1, 21, width])?)?;
-        let rule = Selection { k: 3, score: Score::Softmax, groups: None, weighting: Weighting::Score, scale: 1.0 };
-        let [experts, weights] = cx.route(&logits, None, rule)?;
-        cx.expert_glu(&x, &experts, &weights, &data.glu(format, [21, width, 80])?)
-    });
+/// One token through a norm, a gate and experts, with strips of every length that the last stage of a ring can have.
+pub fn lone_token(device: &Device, scale: usize) {
+    for (format, [width, inner], tolerance) in
+        [(Format::Bf16, [64 * 27, 64 * scale], EXACT), (Format::Tiled(Bits::Four), [64 * scale, 64 * 19], FAST)]
+    {
+        compare(device, &format!("lone token in {format}"), tolerance, |cx, data| {
+            let (x, branch) = (data.random(&[1, width])?, data.random(&[1, width])?);
+            let [sum, x] = cx.add_norm(&x, &branch, 0.5, &data.normalizer(width)?)?;
+            let logits = cx.with_precision(Precision::Exact).linear(&x, &data.linear(Format::F16, [1, 5, width])?)?;
+            let rule = Selection { k: 3, score: Score::Softmax, groups: None, weighting: Weighting::Score, scale: 1.0 };
+            let [experts, weights] = cx.route(&logits, None, rule)?;
+            cx.concat(&sum, &cx.expert_glu(&x, &experts, &weights, &data.glu(format, [5, width, inner])?)?)
+        });
+    }
 }
 
 /// More batches than one band has, times several blocks of weights in parts of unequal size.
