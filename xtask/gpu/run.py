@@ -4,6 +4,7 @@ It needs a driver. The `sanitizer` step also needs compute-sanitizer, and the `l
 """
 
 import argparse
+import gzip
 import json
 import os
 import subprocess
@@ -26,10 +27,9 @@ MEMCHECK_PARTS = 8
 RACE_CASES = [
     "expert_glu/q4/fast/33x3",
     "expert_glu/q4/fast/7x2",
-    "expert_glu/q4/fast/1x",
     "attention/f16/few-at",
     "attention/q8/prefill-",
-    "sample/",
+    "sample/1x160",
     "group/",
     "matmul/f32/exact/33x160",
     "delta_rule/ragged/4x",
@@ -95,19 +95,25 @@ def sanitizer() -> Json:
     def check(name: str) -> list[str]:
         tool, test, *variables = name.split()
         options = "--tool", tool, "--error-exitcode", "9", "--show-backtrace", "no", "--print-limit", "5"
-        tests = ["conformance"] if test == "conformance" else ["--skip", "conformance"]
+        tests = ["--skip", "conformance"] if test == "shapes" else [test]
         start, environment = time.monotonic(), dict(variable.split("=") for variable in variables)
-        found = results(output("compute-sanitizer", *options, "./cuda-tests", "--show-output", *tests, **environment))
+        try:
+            found = results(
+                output("compute-sanitizer", *options, "./cuda-tests", "--show-output", *tests, **environment)
+            )
+        except (RuntimeError, subprocess.TimeoutExpired) as error:
+            print(f"{name}: {error}", flush=True)
+            raise
         print(f"{name}: {found[0]}, {found[-1].strip('= ')} ({time.monotonic() - start:.0f} s)", flush=True)
         return found
 
     names = [f"memcheck conformance MOE_PART={part}/{MEMCHECK_PARTS}" for part in range(MEMCHECK_PARTS)]
-    names += ["memcheck shapes"]
+    names += ["memcheck shapes", "racecheck lone_token"]
     names += [f"racecheck conformance MOE_CASES={cases}" for cases in RACE_CASES]
     with ThreadPoolExecutor(MEMCHECK_PARTS + 2) as pool:
         runs = {name: pool.submit(check, name) for name in names}
-    if failures := [f"{name}: {run.exception()}" for name, run in runs.items() if run.exception()]:
-        raise RuntimeError("\n".join(failures))
+    if failures := [name for name, run in runs.items() if run.exception()]:
+        raise RuntimeError("these failed: " + "; ".join(failures))
     return {name: run.result() for name, run in runs.items()}
 
 
@@ -138,17 +144,18 @@ def models(backend: str) -> list[Json]:
     return [bench(*model.split()) for model in MODELS]
 
 
-# Checks run together. Benchmarks follow, one at a time.
+# Checks run together. The other steps follow, one at a time.
 CHECKS: dict[str, Callable[[], object]] = {
     "cuda-conformance": partial(tests, "cuda-tests"),
     "cuda-oracle": partial(oracle, "cuda"),
-    "cuda-sanitizer": sanitizer,
     "cuda-layers-peers": partial(output, sys.executable, "peers.py", "--compile"),
     # With this variable, a missing device is a failure rather than a skip.
     "vulkan-conformance": lambda: results(output("./vulkan-tests", "--show-output", MOE_TEST_UNVALIDATED="1")),
     "vulkan-oracle": partial(oracle, "vulkan"),
 }
-BENCHMARKS: dict[str, Callable[[], object]] = {
+ALONE: dict[str, Callable[[], object]] = {
+    # Beside it, other checks take four times as long.
+    "cuda-sanitizer": sanitizer,
     "cuda-layers": layers,
     "cuda-models": partial(models, "cuda"),
     "vulkan-models": partial(models, "vulkan"),
@@ -160,6 +167,9 @@ def main() -> int:
     parser.add_argument("steps", nargs="*", default=[""], help="run only the steps whose names contain one of these")
     parser.add_argument("--report", type=Path, default=Path("report.json"))
     options = parser.parse_args()
+    for packed in HERE.glob("*.gz"):
+        packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+        packed.with_suffix("").chmod(0o755)
     gpu = output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader").strip()
     steps: dict[str, Json] = {}
 
@@ -178,7 +188,7 @@ def main() -> int:
 
     with ThreadPoolExecutor(len(CHECKS)) as pool:
         list(pool.map(run, CHECKS, CHECKS.values()))
-    for name, step in BENCHMARKS.items():
+    for name, step in ALONE.items():
         save()
         run(name, step)
     save()

@@ -40,7 +40,7 @@ fn copy_files(from: &Path, to: &Path) -> Result<u64> {
     files.map(|file| Ok(fs::copy(file.path(), to.join(file.file_name()))?)).sum()
 }
 
-/// Builds the programs, strips them into `out`, and returns their size.
+/// Builds the programs, strips and compresses them into `out`, and returns their size.
 fn add_programs(profile: &str, out: &Path) -> Result<u64> {
     let mut build = Command::new(env!("CARGO"));
     build.current_dir(root()).args(["build", "--message-format=json-render-diagnostics", "--profile", profile]);
@@ -63,7 +63,8 @@ fn add_programs(profile: &str, out: &Path) -> Result<u64> {
                 .arg("-o")
                 .arg(out.join(name)),
         )?;
-        Ok(fs::metadata(out.join(name))?.len())
+        output(Command::new("gzip").arg("-f").arg(out.join(name)))?;
+        Ok(fs::metadata(out.join(format!("{name}.gz")))?.len())
     };
     PROGRAMS.iter().map(add).sum()
 }
