@@ -130,7 +130,16 @@ def layers() -> Json:
         print((row + " {of_cublas:4.0%} of cuBLAS" * ("cublas" in case)).format(us=1e6 * case["seconds"], **case))
     quantized = json_lines(
         "./cuda-layer-speed",
-        *["--weights", "fp8,q8,q4,mxfp4,q4_k", "--shapes", "qwen3,mixtral", "--routing", "even", "--tokens", "1,8,4096"],
+        *[
+            "--weights",
+            "fp8,q8,q4,mxfp4,q4_k",
+            "--shapes",
+            "qwen3,mixtral",
+            "--routing",
+            "even",
+            "--tokens",
+            "1,8,4096",
+        ],
     )
     return {**machine, "cases": cases, "quantized": quantized}
 
