@@ -113,3 +113,35 @@ fn a_warm_decode_step_allocates_nothing() -> Result<()> {
     assert_eq!(ALLOCATIONS.get(), before);
     Ok(())
 }
+
+/// What the last of `keys`, `[T, 2, W]`, finds when they are also the values.
+fn attend_to_keys(kind: CacheType, keys: &[f32], width: usize) -> Result<Vec<f32>> {
+    let (cx, tokens) = (Cx::new(Cpu::device(1)?), keys.len() / (2 * width));
+    let cache = cx.zeros(DType::Cache(kind), &[1, PAGE_TOKENS, 2, width])?;
+    let slots = cx.tensor(&[tokens], &(0..tokens as u32).collect::<Vec<_>>())?;
+    cx.store(&cx.tensor(&[tokens, 2, width], keys)?, &slots, CacheRole::Keys, &cache)?;
+    let (starts, positions) = (cx.tensor(&[2], &[0_u32, 1])?, cx.tensor(&[1], &[tokens as u32 - 1])?);
+    let out = cx.temporary(DType::F32, &[1, 2, width])?;
+    cx.issue(Attention {
+        q: cx.tensor(&[1, 2, width], &keys[keys.len() - 2 * width..])?,
+        keys: cache,
+        values: None,
+        sequences: Sequences { starts, positions, pages: cx.tensor(&[1, 1], &[0_u32])? },
+        scoring: Scoring { scale: 0.1, soft_cap: None, sinks: None, span: Span::Causal },
+        out: out.clone(),
+    })?;
+    cx.read(&out)
+}
+
+#[test]
+fn keys_of_16_bits_are_as_good_as_f16_and_keep_their_nan() -> Result<()> {
+    let (width, mut rng) = (48, SmallRng::seed_from_u64(2));
+    let mut keys: Vec<f32> = (0..40 * 2 * width).map(|_| rng.random_range(-1.0..1.0)).collect();
+    let [found, exact] = [CacheType::F16, CacheType::F32].map(|kind| attend_to_keys(kind, &keys, width));
+    // An f16 below 1 is off by up to 2^-12.
+    assert!(found?.iter().zip(exact?).all(|(found, exact)| (found - exact).abs() < 2.5e-4));
+    keys[20] = f32::NAN;
+    let found = attend_to_keys(CacheType::F16, &keys, width)?;
+    assert!(found[..width].iter().all(|value| value.is_nan()) && found[width..].iter().all(|value| value.is_finite()));
+    Ok(())
+}

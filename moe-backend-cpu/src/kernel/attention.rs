@@ -11,7 +11,7 @@ use moe_core::{CacheType, PAGE_TOKENS, op::CacheRole};
 use super::{
     cache::{PageLayout, code_bytes},
     latent::Weighted,
-    rows,
+    rows, words,
 };
 use crate::{
     memory::LINE,
@@ -24,6 +24,9 @@ pub const SEGMENT: usize = 8 * PAGE_TOKENS;
 pub const QUERIES: usize = 6;
 /// The most tiles that go through a segment together.
 pub const BUNDLE: usize = 8;
+
+/// Where slabs follow each other, the prefetch runs this much more than a slab ahead.
+const EXTRA_LEAD: usize = 4 << 10;
 
 /// One cache, as one head of one sequence sees it.
 #[derive(Clone, Copy)]
@@ -50,7 +53,7 @@ impl<'a> CacheHead<'a> {
 
 /// Up to [`QUERIES`] queries that share a cache head.
 pub struct Queries<'a> {
-    /// `[queries, key width]`, already scaled.
+    /// `[queries, key width]`, already scaled; or as [`words::encode_query`] writes them, for such keys.
     pub vectors: &'a [f32],
     /// The positions that each sees.
     pub visible: &'a [Range<usize>],
@@ -147,7 +150,10 @@ fn attend_with<S: Simd>(
 ) {
     let seen: ArrayVec<_, BUNDLE> = tiles.iter().map(|tile| within(&tile.seen(), base, SEGMENT)).collect();
     let (first, first_page, pages) = (&tiles[0], base / PAGE_TOKENS, pages_of(&hull(seen.iter().cloned())));
-    let (tile_len, is_latent) = (QUERIES * partial_len(first.value_width), first.values.layout.role == CacheRole::Keys);
+    let (tile_len, is_latent) = (
+        QUERIES * partial_len(first.value_width),
+        first.values.layout.role == CacheRole::Keys && !first.values.layout.has_words,
+    );
     let next_slab = |role, index: usize, page: usize| {
         let other_head = tiles[index..].iter().find(|tile| tile.keys.head != tiles[index].keys.head);
         let (tile, page) = other_head.map_or((first, page + 1), |tile| (tile, page));
@@ -162,9 +168,15 @@ fn attend_with<S: Simd>(
         for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {
             let slab = tile.keys.slab(first_page + page).filter(|_| pages_of(&seen[index]).contains(&page));
             let (Some(slab), layout, count) = (slab, tile.keys.layout, tile.visible.len()) else { continue };
+            let ahead = next_slab(CacheRole::Keys, index, page);
+            if layout.has_words && simd.has_word_dot() {
+                let product =
+                    words::Scores { queries: tile.vectors, width: layout.width, slab, ahead: lead(slab, ahead) };
+                product.write(simd, &mut scores[..count], page);
+                continue;
+            }
             let b = Codes { kind: layout.kind, bytes: slab, cols: PAGE_TOKENS, rows: layout.width };
             let out = Strided(&mut scores.as_flattened_mut()[page * PAGE_TOKENS..], SEGMENT);
-            let ahead = next_slab(CacheRole::Keys, index, page);
             multiply(simd, count, Strided(tile.vectors, layout.width), b, ahead, Start::Zero, out);
             scale_by_tokens(layout, slab, &mut scores[..count], page);
         }
@@ -248,7 +260,7 @@ impl Queries<'_> {
     fn value_rows<'a>(&self, slab: &'a [u8], places: Range<usize>, copy: &'a mut Vec<f32>) -> Codes<'a> {
         let (layout, rows) = (self.values.layout, places.len());
         let cols = self.value_width.next_multiple_of(MAX_LANES);
-        if layout.width == cols {
+        if layout.width == cols && !layout.has_words {
             let bytes = &slab[places.start * cols * code_bytes(layout.kind)..];
             return Codes { kind: layout.kind, bytes, cols, rows };
         }
@@ -259,6 +271,12 @@ impl Queries<'_> {
         }
         Codes { kind: CacheType::F32, bytes: bytemuck::cast_slice(copy), cols, rows }
     }
+}
+
+/// Where to prefetch from while `slab` is read, if `next` is read after it.
+#[inline(always)]
+fn lead(slab: &[u8], next: *const u8) -> *const u8 {
+    next.wrapping_add(if next == slab.as_ptr_range().end { EXTRA_LEAD } else { 0 })
 }
 
 /// The shortest range that holds all of them.
@@ -326,6 +344,7 @@ fn multiply<S: Simd>(
     assert!((1..=QUERIES).contains(&count) && b.cols.is_multiple_of(MAX_LANES), "a tile of queries and whole vectors");
     let fits = (count - 1) * a.1 + b.rows <= a.0.len() && (count - 1) * out.1 + b.cols <= out.0.len();
     assert!(fits && b.rows * b.cols * code_bytes(b.kind) <= b.bytes.len(), "operands hold their shapes");
+    let ahead = lead(b.bytes, ahead);
     let job = Product { a: Strided(a.0.as_ptr(), a.1), b, ahead, start, out: Strided(out.0.as_mut_ptr(), out.1) };
     // SAFETY: the lengths are checked above, and each constant is the kind's size.
     unsafe {

@@ -7,6 +7,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use moe_core::{CacheType, PAGE_TOKENS, op::CacheRole};
 
+use super::words;
 use crate::{
     memory::LINE,
     simd::{Level, MAX_LANES, Simd, math, prefetch},
@@ -27,6 +28,8 @@ pub struct PageLayout {
     pub role: CacheRole,
     pub heads: usize,
     pub width: usize,
+    /// Whether these are keys that are held as [`words`].
+    pub has_words: bool,
 }
 
 impl PageLayout {
@@ -51,6 +54,7 @@ impl PageLayout {
     #[inline(always)]
     fn element(&self, place: usize, channel: usize) -> usize {
         match self.role {
+            CacheRole::Keys if self.has_words => (channel / 2 * PAGE_TOKENS + place) * 2 + channel % 2,
             CacheRole::Keys => channel * PAGE_TOKENS + place,
             CacheRole::Values => place * self.width + channel,
         }
@@ -60,7 +64,7 @@ impl PageLayout {
     #[inline(always)]
     pub fn prefetch(&self, slab: *const u8, place: usize) {
         let bytes = code_bytes(self.kind);
-        let step = if self.role == CacheRole::Keys { 1 } else { LINE / 4 };
+        let step = if self.role == CacheRole::Keys { 1 + usize::from(self.has_words) } else { LINE / 4 };
         for channel in (0..self.width).step_by(step) {
             prefetch(slab.wrapping_add(self.element(place, channel) * bytes), Level::First);
         }
@@ -71,14 +75,18 @@ impl PageLayout {
         let element = self.element(place, channel);
         match self.kind {
             CacheType::F32 => cast_slice(slab)[element],
+            CacheType::F16 if self.has_words => words::value(slab, place, channel),
             CacheType::F16 => cast_slice::<_, f16>(slab)[element].to_f32(),
             CacheType::Q8 => slab[element].cast_signed().into(),
         }
     }
 
-    /// Writes one head of one token.
+    /// Writes one head of one token, and may change `head`.
     #[inline(always)]
-    pub fn store<S: Simd>(&self, simd: S, slab: &mut [u8], place: usize, head: &[f32]) {
+    pub fn store<S: Simd>(&self, simd: S, slab: &mut [u8], place: usize, head: &mut [f32]) {
+        if self.has_words {
+            return words::store(simd, slab, place, head);
+        }
         let mut factor = 0.0;
         if self.kind == CacheType::Q8 {
             // Compared as bits, NaN is the largest magnitude, so it reaches the scale.

@@ -16,6 +16,7 @@ mod layouts;
 pub mod product;
 pub mod rows;
 mod tiled;
+pub mod words;
 
 /// Values that are encoded, or produced, together. It is the group of the tiled formats, so that one product's
 /// outputs can be encoded for the next as soon as they exist.

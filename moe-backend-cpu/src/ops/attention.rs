@@ -8,7 +8,10 @@ use moe_core::{PAGE_TOKENS, Result, op::*};
 
 use super::{Executor, rotary::page_layout};
 use crate::{
-    kernel::attention::{self, BUNDLE, CacheHead, QUERIES, Queries, SEGMENT},
+    kernel::{
+        attention::{self, BUNDLE, CacheHead, QUERIES, Queries, SEGMENT},
+        words,
+    },
     memory::{Aligned, input, optional_input, output, row},
     pool::Disjoint,
     simd::with_simd,
@@ -40,8 +43,9 @@ impl Executor {
     ) -> Result<()> {
         let Sequences { starts, positions, pages } = sequences;
         let Scoring { scale, soft_cap, sinks, span } = scoring;
-        let key_layout = page_layout(keys, CacheRole::Keys);
-        let value_layout = values.as_ref().map_or(key_layout, |values| page_layout(values, CacheRole::Values));
+        let key_layout = page_layout(self.isa, keys, CacheRole::Keys);
+        let value_layout =
+            values.as_ref().map_or(key_layout, |values| page_layout(self.isa, values, CacheRole::Values));
         let (isa, heads, width, value_width) = (self.isa, q.shape()[1], q.cols(), out.cols());
         let (group, table_width) = (heads / key_layout.heads, pages.cols());
         let (q, keys, values) = (input::<f32>(q)?, input::<u8>(keys)?, optional_input::<u8>(values.as_ref())?);
@@ -52,7 +56,8 @@ impl Executor {
         let deepest = positions.iter().max().map_or(0, |&position| position as usize / SEGMENT + 1);
         let (segments, threads) = (deepest.min((table_width * PAGE_TOKENS).div_ceil(SEGMENT)), self.pool.threads());
         let count = starts.len().saturating_sub(1).max(1);
-        let least_bundles = if count * segments < TASKS_PER_THREAD * threads { threads.div_ceil(count) } else { 1 };
+        // A page's heads come from memory much faster together, so they are split only for want of tasks.
+        let least_bundles = if count * segments <= threads { threads.div_ceil(count) } else { 1 };
         let Workspace { tiles, bundles, partials } = &mut self.attention;
         tiles.clear();
         bundles.clear();
@@ -87,7 +92,12 @@ impl Executor {
             let mut visible = ArrayVec::<ArrayVec<_, QUERIES>, BUNDLE>::new();
             for (tile, vectors) in tiles.iter().zip(vectors.chunks_exact_mut(vectors_len)) {
                 for (query, scaled) in tile.queries.clone().zip(vectors.chunks_exact_mut(width)) {
-                    scaled.iter_mut().zip(row(&q, row_of(tile, query), width)).for_each(|(out, q)| *out = scale * q);
+                    let query = row(&q, row_of(tile, query), width);
+                    if key_layout.has_words {
+                        with_simd!(isa, |simd| words::encode_query(simd, query, *scale, scaled));
+                    } else {
+                        scaled.iter_mut().zip(query).for_each(|(out, q)| *out = scale * q);
+                    }
                 }
                 let positions = tile.queries.clone().map(|query| positions[query / group] as usize);
                 visible.push(positions.map(|position| span.first(position)..position + 1).collect());

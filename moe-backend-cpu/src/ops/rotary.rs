@@ -1,24 +1,27 @@
 //! Rotary embedding, and writing keys and values to the cache.
 #![allow(unsafe_code)]
 
-use moe_core::{DType, PAGE_TOKENS, Result, Tensor, op::*};
+use moe_core::{CacheType, DType, PAGE_TOKENS, Result, Tensor, op::*};
 
 use super::{Executor, dense::LockedNorm};
 use crate::{
-    kernel::{cache::PageLayout, rows},
+    kernel::{cache::PageLayout, rows, words},
     memory::{Input, LINE, input, output, row},
     pool::Disjoint,
-    simd::{Level, Simd, prefetch, with_simd},
+    simd::{Isa, Level, Simd, prefetch, with_simd},
 };
 
 /// Tokens by which a prefetch runs ahead.
 const LEAD: usize = 8;
 
-pub fn page_layout(cache: &Tensor, role: CacheRole) -> PageLayout {
+pub fn page_layout(isa: Isa, cache: &Tensor, role: CacheRole) -> PageLayout {
     let (DType::Cache(kind), &[_, _, heads, width]) = (cache.dtype(), cache.shape()) else {
         unreachable!("a checked op has caches where it needs them")
     };
-    PageLayout { kind, role, heads, width }
+    // The one head of latent attention is also read as values, which is faster from floats.
+    let is_for_scores = (kind, role) == (CacheType::F16, CacheRole::Keys) && heads > 1;
+    let has_words = is_for_scores && words::fits(width) && with_simd!(isa, |simd| simd.has_word_dot());
+    PageLayout { kind, role, heads, width, has_words }
 }
 
 /// What happens to each head on its way to attention. Either part may be absent.
@@ -95,7 +98,7 @@ impl Executor {
         role: CacheRole,
         cache: &Tensor,
     ) -> Result<()> {
-        let (isa, layout, pages) = (self.isa, page_layout(cache, role), cache.shape()[0]);
+        let (isa, layout, pages) = (self.isa, page_layout(self.isa, cache, role), cache.shape()[0]);
         let (x, slots, mut cache) = (input::<f32>(x)?, input::<u32>(slots)?, output::<u8>(cache)?);
         let (start, PageLayout { heads, width, .. }) = (cache.as_ptr().addr(), layout);
         let cache = Disjoint::new(&mut cache);
@@ -119,7 +122,7 @@ impl Executor {
                         steps.apply(simd, token, width, row(&x, token * heads + head, width), &mut scratch.floats);
                         // SAFETY: each head has one task, and slabs of its own.
                         let slab = unsafe { cache.part(offset..offset + layout.slab_bytes()) };
-                        layout.store(simd, slab, place, &scratch.floats);
+                        layout.store(simd, slab, place, &mut scratch.floats);
                     }
                 }
             });

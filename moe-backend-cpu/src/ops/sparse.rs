@@ -7,7 +7,7 @@ use super::{Executor, rotary::page_layout};
 use crate::{
     kernel::{cache::PageLayout, rows::exponentiate},
     memory::{Input, input, optional_input, output, row},
-    simd::{Simd, with_simd},
+    simd::{Isa, Simd, with_simd},
 };
 
 /// Keys in a tile, and channels of values that are summed together.
@@ -32,8 +32,8 @@ struct Locked<'a> {
 }
 
 impl<'a> Locked<'a> {
-    fn new(entries: &'a Entries) -> Result<Self> {
-        Ok(Self { entries, layout: page_layout(&entries.cache, CacheRole::Keys), bytes: input(&entries.cache)? })
+    fn new(isa: Isa, entries: &'a Entries) -> Result<Self> {
+        Ok(Self { entries, layout: page_layout(isa, &entries.cache, CacheRole::Keys), bytes: input(&entries.cache)? })
     }
 
     /// Writes an entry into one column of `tile`, `[W, TILE]`.
@@ -73,7 +73,7 @@ impl Executor {
     pub(super) fn select_entries(&mut self, op: &SelectEntries) -> Result<()> {
         let SelectEntries { q, weights, entries, sequences: Sequences { starts, positions, pages }, ids } = op;
         let (isa, heads, width, k, table_width) = (self.isa, weights.cols(), q.cols(), ids.cols(), pages.cols());
-        let (q, weights, keys) = (input::<f32>(q)?, input::<f32>(weights)?, Locked::new(entries)?);
+        let (q, weights, keys) = (input::<f32>(q)?, input::<f32>(weights)?, Locked::new(isa, entries)?);
         let (starts, positions, table) = (input::<u32>(starts)?, input::<u32>(positions)?, input::<u32>(pages)?);
         let (mut ids, Ranking { scores, order }) = (output::<u32>(ids)?, &mut self.ranking);
         for (sequence, rows) in super::ranges(&starts, positions.len()).enumerate() {
@@ -112,9 +112,11 @@ impl Executor {
         let Sequences { starts, positions, pages } = sequences;
         let (isa, heads, width, value_width, table_width) =
             (self.isa, q.shape()[1], q.cols(), out.cols(), pages.cols());
-        let (k, all) = (chosen.as_ref().map_or(0, |chosen| chosen.cols()), Locked::new(entries)?);
+        let (k, all) = (chosen.as_ref().map_or(0, |chosen| chosen.cols()), Locked::new(isa, entries)?);
         let recent = match recent {
-            Some(Recent { entries, pages, window }) => Some((Locked::new(entries)?, input::<u32>(pages)?, *window)),
+            Some(Recent { entries, pages, window }) => {
+                Some((Locked::new(isa, entries)?, input::<u32>(pages)?, *window))
+            }
             None => None,
         };
         let (q, chosen) = (input::<f32>(q)?, optional_input::<u32>(chosen.as_ref())?);

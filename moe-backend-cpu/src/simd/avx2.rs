@@ -33,6 +33,11 @@ impl Simd for Avx2 {
         unsafe { call(body) }
     }
 
+    #[inline(always)]
+    fn has_word_dot(self) -> bool {
+        true
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
@@ -71,6 +76,7 @@ impl Simd for Avx2 {
         fn table(bytes: &[u8; 16]) -> __m256i { _mm256_broadcastsi128_si256(bytemuck::cast(*bytes)) }
         fn look_up(table: __m256i, codes: __m256i) -> __m256i { _mm256_shuffle_epi8(table, codes) }
 
+        fn dot_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { pin(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
         fn dot(sums: __m256i, codes: __m256i, bytes: __m256i) -> __m256i {
             pin(_mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, bytes), _mm256_set1_epi16(1))))
         }

@@ -52,6 +52,11 @@ impl Simd for Avx512 {
         unsafe { dot_bf16(sums, a, b) }
     }
 
+    #[inline(always)]
+    fn has_word_dot(self) -> bool {
+        true
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
@@ -92,6 +97,7 @@ impl Simd for Avx512 {
         fn table(bytes: &[u8; 16]) -> __m512i { _mm512_broadcast_i32x4(bytemuck::cast(*bytes)) }
         fn look_up(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
 
+        fn dot_words(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_words(sums, a, b) }
         fn dot(sums: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, bytes) }
 
         #[pointer] fn look_up_nibble_pairs(table: &[bf16; 16], from: *const u8) -> __m512i {
@@ -128,6 +134,21 @@ unsafe fn dot_bf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
     unsafe {
         std::arch::asm!(
             "vdpbf16ps {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+/// Assembly rather than the intrinsic, which the optimiser splits into a product and a sum.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn dot_words(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction touches only these registers, and its feature is enabled.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
             inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
             options(pure, nomem, nostack, preserves_flags),
         );

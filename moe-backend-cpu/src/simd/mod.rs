@@ -113,6 +113,17 @@ pub trait Simd: Copy + Send + Sync {
         Self::BYTE_DOT
     }
 
+    /// Whether [`Self::dot_words`] may be called. It is, where that is faster than multiplying floats.
+    #[inline(always)]
+    fn has_word_dot(self) -> bool {
+        false
+    }
+    /// Adds the products of each lane's two pairs of i16.
+    #[inline(always)]
+    fn dot_words(self, _sums: Self::I, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("this instruction set has no product of words")
+    }
+
     /// Whether [`Self::dot_bf16`] may be called.
     #[inline(always)]
     fn has_bf16_dot(self) -> bool {
