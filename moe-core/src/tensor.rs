@@ -37,7 +37,8 @@ pub enum DType {
 pub enum CacheType {
     /// Exact.
     F32,
-    /// Half precision. Values beyond its range saturate and never become infinite.
+    /// Half precision. Values beyond its range saturate and never become infinite. A backend may hold keys in
+    /// another 16-bit form that is as accurate.
     F16,
     /// Signed bytes, with one f32 scale (the largest magnitude over 127) per token and head.
     Q8,

@@ -1,7 +1,7 @@
 //! Keys as 16-bit integers, which x86 multiplies twice as fast as floats. They take the place of f16 keys.
 //!
 //! A key is scaled by a power of two to a length of 16,000 to 32,000, and so is a query, so that their product cannot
-//! overflow. That leaves a score about half the error that f16 would. A slab is `[width / 2, PAGE_TOKENS]` pairs of
+//! overflow. That leaves a score no more error than f16 typically would. A slab is `[width / 2, PAGE_TOKENS]` pairs of
 //! channels, and has no room for scales: the lowest bits of a key's first eight channels are its exponent.
 
 use bytemuck::{cast_slice, cast_slice_mut};
