@@ -37,6 +37,19 @@ fn answer(mut stream: TcpStream, log: &Sender<String>) {
 }
 
 #[test]
+fn a_hub_that_accepts_and_never_answers_is_given_up() {
+    let (cli, listener) = (Cli::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut command = cli.command("run test/silent -p hi", &[]);
+    command.env_remove("HF_HUB_OFFLINE").env("NO_PROXY", "127.0.0.1").env("HF_HUB_DOWNLOAD_TIMEOUT", "1");
+    let output = command.env("HF_ENDPOINT", format!("http://{}", listener.local_addr().unwrap())).output().unwrap();
+    assert_eq!(
+        failure(output),
+        "[1] error: cannot get the model `test/silent`: the hub sent nothing of config.json for 1 s; \
+         check the connection and HF_ENDPOINT, or raise HF_HUB_DOWNLOAD_TIMEOUT"
+    );
+}
+
+#[test]
 fn a_model_is_downloaded_once_and_then_needs_no_network() {
     let (cli, (endpoint, requests)) = (Cli::new(), serve());
     let online = |words: &str| {

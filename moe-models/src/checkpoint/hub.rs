@@ -3,10 +3,13 @@
 use std::{
     env, fs,
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use hf_hub::{
-    HFClientSync, HFError,
+    HFClientSync, HFError, HFRepositorySync, RepoTypeModel,
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 
@@ -15,6 +18,9 @@ use super::{
     files::{INDEX_FILE, SINGLE_FILE, weight_files},
 };
 use crate::{Config, Progress, Storage, family};
+
+/// How long the hub may be silent. The client says only every 10 s that it waits for another process.
+const PATIENCE_SECONDS: u64 = 30;
 
 /// The files that the caller will read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,14 +74,7 @@ impl<'a> Id<'a> {
 
     fn download(&self, need: Need, progress: &Progress) -> Result<PathBuf, String> {
         let repository = HFClientSync::new().map_err(explain)?.model(self.owner, self.name);
-        let get = |file: &str, revision: &str| {
-            let listener = Listener { task: format!("Downloading {file}"), progress: progress.clone() };
-            match repository.download_file().filename(file).revision(revision).progress(listener).send() {
-                Ok(path) => Ok(Some(path)),
-                Err(HFError::EntryNotFound { .. }) => Ok(None),
-                Err(error) => Err(explain(error)),
-            }
-        };
+        let get = |file: &str, revision: &str| download_file(&repository, file, revision, progress);
         let config = get("config.json", self.revision)?;
         let snapshot = config.as_deref().and_then(Path::parent).ok_or_else(|| NOT_FOUND.to_owned())?;
         // The branch may move meanwhile.
@@ -118,19 +117,64 @@ fn is_offline() -> bool {
     env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
-struct Listener {
-    task: String,
-    progress: Progress,
+/// What the thread that downloads has to tell.
+enum News {
+    /// The bytes so far, and in all.
+    Bytes(u64, u64),
+    /// Another process is downloading the same file.
+    Waiting,
+    Done(Result<PathBuf, HFError>),
 }
+
+/// The file's place in the cache, unless the hub lacks it.
+///
+/// The client would wait for ever on a connection that has gone dead, so it runs on a thread that can be left behind.
+fn download_file(
+    repository: &HFRepositorySync<RepoTypeModel>,
+    file: &str,
+    revision: &str,
+    progress: &Progress,
+) -> Result<Option<PathBuf>, String> {
+    let (repository, name, revision) = (repository.clone(), file.to_owned(), revision.to_owned());
+    let (sender, news) = mpsc::channel();
+    thread::spawn(move || {
+        loop {
+            let request = repository.download_file().filename(&name).revision(&revision);
+            match request.progress(Listener(sender.clone())).send() {
+                Err(HFError::CacheLockTimeout { .. }) if sender.send(News::Waiting).is_ok() => {}
+                result => return drop(sender.send(News::Done(result))),
+            }
+        }
+    });
+    let patience = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|it| it.parse().ok()).unwrap_or(PATIENCE_SECONDS);
+    let task = format!("Downloading {file}");
+    // Second by second, so that the time for which this process was suspended counts as one.
+    let next = || (0..patience).find_map(|_| news.recv_timeout(Duration::from_secs(1)).ok());
+    while let Some(news) = next() {
+        match news {
+            News::Bytes(done, total) => progress.report(&task, done, total),
+            News::Waiting => progress.report(&format!("Waiting for another process to download {file}"), 0, 0),
+            News::Done(Err(HFError::EntryNotFound { .. })) => return Ok(None),
+            News::Done(result) => return result.map(Some).map_err(explain),
+        }
+    }
+    Err(format!(
+        "the hub sent nothing of {file} for {patience} s; check the connection and HF_ENDPOINT, \
+         or raise HF_HUB_DOWNLOAD_TIMEOUT"
+    ))
+}
+
+struct Listener(mpsc::Sender<News>);
 
 impl ProgressHandler for Listener {
     fn on_progress(&self, event: &ProgressEvent) {
+        let tell = |done, total| drop(self.0.send(News::Bytes(done, total)));
         match event {
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| self.progress.report(&self.task, file.bytes_completed, file.total_bytes));
+                files.iter().for_each(|file| tell(file.bytes_completed, file.total_bytes));
             }
             ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
-                self.progress.report(&self.task, *bytes_completed, *total_bytes);
+                tell(*bytes_completed, *total_bytes);
             }
             _ => {}
         }
