@@ -1,6 +1,7 @@
 //! Answers that follow a grammar, by llguidance.
 
 use std::{
+    collections::HashSet,
     fmt,
     sync::{Arc, OnceLock},
 };
@@ -21,6 +22,11 @@ const MAX_SCHEMA_VALUES: usize = 10_000;
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 /// Time grows with the square of this.
 const MAX_PROPERTIES: usize = 1000;
+/// Of different regular expressions. Some keywords compare each with every other.
+const MAX_PATTERNS: usize = 128;
+/// Of all regular expressions together, and of those that ignore case, where one class of characters can take 8 ms.
+const MAX_PATTERN_BYTES: usize = 64 << 10;
+const MAX_CASELESS_BYTES: usize = 512;
 /// For threads that compile. llguidance recurses along references, which can lead through every value of a schema.
 /// Only the part that is used takes memory.
 pub const STACK_BYTES: usize = MAX_SCHEMA_VALUES * (48 << 10);
@@ -32,7 +38,11 @@ pub struct Grammars(OnceLock<Result<ParserFactory, String>>);
 /// Refuses schemas that would take too long to compile, or too much stack.
 pub fn check_size<'a>(schemas: impl Iterator<Item = &'a Map<String, Value>>) -> Result<(), String> {
     let (mut objects, mut values, mut count) = (Vec::from_iter(schemas), Vec::new(), 0);
+    let mut patterns = Vec::new();
     while let Some(object) = objects.pop() {
+        patterns.extend(object.get("pattern").and_then(Value::as_str));
+        let by_name = object.get("patternProperties").and_then(Value::as_object);
+        patterns.extend(by_name.into_iter().flat_map(Map::keys).map(String::as_str));
         if object.get("properties").and_then(Value::as_object).is_some_and(|named| named.len() > MAX_PROPERTIES) {
             return Err(format!("an object in a schema has more than {MAX_PROPERTIES} properties"));
         }
@@ -45,6 +55,20 @@ pub fn check_size<'a>(schemas: impl Iterator<Item = &'a Map<String, Value>>) -> 
     }
     if count > MAX_SCHEMA_VALUES {
         Err(format!("the schemas have more than {MAX_SCHEMA_VALUES} values"))
+    } else {
+        check_patterns(&patterns)
+    }
+}
+
+fn check_patterns(patterns: &[&str]) -> Result<(), String> {
+    let has_flag = |group: &str| group.chars().take_while(char::is_ascii_alphabetic).any(|flag| flag == 'i');
+    let caseless = patterns.iter().filter(|pattern| pattern.split("(?").skip(1).any(has_flag));
+    if patterns.iter().map(|pattern| pattern.len()).sum::<usize>() > MAX_PATTERN_BYTES {
+        Err(format!("the schemas have more than {} KiB of patterns", MAX_PATTERN_BYTES >> 10))
+    } else if caseless.map(|pattern| pattern.len()).sum::<usize>() > MAX_CASELESS_BYTES {
+        Err(format!("the schemas have more than {MAX_CASELESS_BYTES} bytes of patterns that ignore case"))
+    } else if HashSet::<_>::from_iter(patterns).len() > MAX_PATTERNS {
+        Err(format!("the schemas have more than {MAX_PATTERNS} different patterns"))
     } else {
         Ok(())
     }

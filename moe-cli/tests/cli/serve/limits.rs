@@ -35,6 +35,9 @@ fn each_bad_request_gets_its_status_and_names_its_cause() {
             json!({ "anyOf": [{ "properties": (0..1001).map(|key| (key.to_string(), json!({}))).collect::<Map<_, _>>() }] }),
         ),
         schema(json!({ "$ref": "#/$defs/missing" })),
+        schema(json!({ "pattern": "a?".repeat(400_000) })),
+        schema(json!({ "patternProperties": { format!("(?si){}", r"\p{Any}".repeat(100)): {} } })),
+        schema(json!({ "allOf": Vec::from_iter((0..129).map(|word| json!({ "pattern": word.to_string() }))) })),
     ];
     let mut responses: Vec<_> = changes.map(|change| server.post(CHAT, &with(&chat("a", 1), change))).into();
     let prompts = [json!([]), json!([5, 260]), json!(5)];
