@@ -98,3 +98,19 @@ fn a_gguf_file_becomes_a_checkpoint_in_the_hubs_channel_order() {
     Upcycling::new(&source, 2, 2, 0).unwrap().write(out.path(), &Progress::default()).unwrap();
     assert_scores(out.path(), &json(&fixture("gguf/llama.json")), "logprobs");
 }
+
+#[test]
+fn a_gguf_file_of_any_family_computes_the_same_once_it_is_written_as_a_checkpoint() {
+    let paths = fs::read_dir(fixture("gguf")).unwrap().map(|entry| entry.unwrap().path());
+    for path in paths.filter(|path| path.extension().unwrap() == "gguf") {
+        let (source, out) = (open(&path), tempfile::tempdir().unwrap());
+        let save = moe_models::checkpoint::Save::new(&source.config, &*source.weights, moe_core::Format::F32);
+        save.write(out.path(), &Progress::default()).unwrap();
+        let [before, after] = [source, open(out.path())].map(|checkpoint| {
+            let settings = Settings { cache: CacheType::F32, ..Settings::default() };
+            let mut engine = Engine::open(Cpu::device(1).unwrap(), &checkpoint, settings).unwrap();
+            score::logprobs(engine.runner_mut(), &[5, 9, 2, 77, 101, 32]).unwrap()
+        });
+        assert!(before.iter().zip(&after).all(|(a, b)| (a - b).abs() < 2e-4), "{path:?}: {before:?}, then {after:?}");
+    }
+}

@@ -22,9 +22,10 @@ const PLAIN: Architecture =
 const DEEPSEEK: Architecture = Architecture {
     name: "deepseek2",
     model_type: "deepseek_v3",
-    pairing: "adjacent",
     keys: &[FINE_GRAINED, LATENT],
     finish: latent,
+    // Its channels are adjacent on the hub too, as its family knows, so the converter moves none.
+    ..PLAIN
 };
 const QWEN3_NEXT: Architecture =
     Architecture { name: "qwen3next", model_type: "qwen3_next", keys: &[QWEN, DELTA], finish: delta, ..PLAIN };
