@@ -135,6 +135,20 @@ mod tests {
     }
 
     #[test]
+    fn an_expert_without_tokens_weighs_its_inputs_alike_and_the_others_keep_their_own_data() {
+        // Four tokens whose columns' squares add up to (8, 4), and two with (2, 6).
+        let (a, b) = (2_f32.sqrt(), 3_f32.sqrt());
+        let samples = Samples::new(array![[a, 1.0], [a, -1.0], [-a, 1.0], [-a, -1.0], [1.0, b], [1.0, -b]]);
+        let of = |tokens: std::ops::Range<usize>| samples.weighted_hessian(tokens.map(|token| (token, 1.0)));
+        let ratios =
+            [of(0..4), of(4..4).regularized(None), of(4..6)].map(|it| unrotated(&it)).map(|it| it[[0, 0]] / it[[1, 1]]);
+        assert!(
+            ratios.iter().zip([2.0, 1.0, 1.0 / 3.0]).all(|(found, wanted)| (found - wanted).abs() < 1e-5),
+            "{ratios:?}"
+        );
+    }
+
+    #[test]
     fn it_is_the_weighted_sum_of_squares_and_its_stand_in_prior_is_the_diagonal_of_that() {
         let samples = Samples::new(array![[1.0, 2.0], [7.0, 7.0], [3.0, -1.0]]);
         let mut hessian = samples.weighted_hessian([(0, 2.0), (2, 1.0)].into_iter());

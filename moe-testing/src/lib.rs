@@ -1,5 +1,7 @@
 //! Where the tests of the workspace find their inputs, and what they say when one is missing.
 
+pub mod damage;
+
 use std::{
     env, fs,
     io::{self, Write},

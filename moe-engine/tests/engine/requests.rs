@@ -244,3 +244,36 @@ fn eight_bit_weights_and_caches_stay_close_to_the_stored_model() {
         }
     }
 }
+
+/// Allows only these tokens, one after another.
+#[derive(Debug)]
+struct Dictation(Vec<u32>);
+
+impl moe_engine::Constraint for Dictation {
+    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
+        logits.iter_mut().zip(0..).filter(|(_, token)| *token != self.0[0]).for_each(|(it, _)| *it = f32::NEG_INFINITY);
+        Ok(())
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        self.0.remove(0);
+        Ok(())
+    }
+}
+
+#[test]
+fn an_end_token_of_the_generation_config_alone_ends_the_answer() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in ["config.json", "model.safetensors", "tokenizer.json"] {
+        std::fs::copy(fixture("granitemoeshared").join(file), folder.path().join(file)).unwrap();
+    }
+    std::fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [2, 7]}"#).unwrap();
+    let mut engine = engine(&Checkpoint::open_folder(folder.path()).unwrap(), exact(512));
+    let mut request = Request::new(vec![1], 3);
+    request.steering.constraint = Some(Box::new(Dictation(vec![5, 7, 9])));
+    let answer = engine.generate(request).unwrap();
+    assert_eq!(
+        (answer.text, answer.finish_reason),
+        (engine.tokenizer().unwrap().decode(&[5]).unwrap(), FinishReason::Stop)
+    );
+}

@@ -4,6 +4,7 @@ use std::{fs, path::Path};
 
 use moe_core::NONE;
 use moe_engine::trace::{TokenRoute, TraceHeader, TraceReader, TraceWriter};
+use moe_testing::damage::{ByteDamage, seeded};
 
 fn header() -> TraceHeader {
     TraceHeader { layers: vec![1, 3], experts: 300, k: 2 }
@@ -58,5 +59,23 @@ fn each_kind_of_damage_is_named() {
         fs::write(&path, bytes).unwrap();
         let message = TraceReader::open(&path).and_then(TraceReader::loads).unwrap_err().to_string();
         assert!(message.contains(cause) && message.contains("routes.npy"), "{message}");
+    }
+}
+
+proptest::proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn a_damaged_trace_is_refused_or_names_only_experts_that_it_has(damage in ByteDamage::any()) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("routes.npy");
+        write(&path, 3);
+        let mut bytes = fs::read(&path).unwrap();
+        damage.apply(&mut bytes);
+        fs::write(&path, bytes).unwrap();
+        if let Ok(loads) = TraceReader::open(&path).and_then(TraceReader::loads) {
+            proptest::prop_assert!(loads.iter().flatten().sum::<u64>() <= 3 * 4);
+        }
+        let _ = moe_engine::trace::Replay::open(&path);
     }
 }

@@ -20,6 +20,20 @@ fn old_and_new_spellings_mean_the_same() {
 }
 
 #[test]
+fn the_rotary_base_is_read_in_either_place() {
+    let second_frequency = |keys: Value| {
+        let mut config = Config::read(&fixture("llama")).unwrap();
+        config.0.remove("rope_parameters");
+        config.0.extend(keys.as_object().unwrap().clone());
+        family::spec(&config).unwrap().positions.rope().unwrap().frequencies()[1]
+    };
+    let base = json!({ "rope_theta": 1e6 });
+    for (keys, wanted) in [(json!({ "rope_parameters": base }), 0.031_622_8), (base, 0.031_622_8), (json!({}), 0.1)] {
+        assert!((second_frequency(keys) - wanted).abs() < 1e-7);
+    }
+}
+
+#[test]
 fn random_experts_share_memory_only_when_allowed_and_routers_always_differ() {
     let spec = family::spec(&Config::read(&fixture("mixtral")).unwrap()).unwrap();
     let storage =

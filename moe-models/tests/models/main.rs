@@ -3,6 +3,7 @@
 mod checkpoints;
 mod configs;
 mod families;
+mod fuzz;
 mod gguf;
 mod quantized;
 mod saving;

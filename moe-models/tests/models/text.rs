@@ -54,6 +54,19 @@ fn a_template_that_fails_or_runs_away_says_so() {
 }
 
 #[test]
+fn a_token_may_end_one_character_and_hold_the_next() {
+    let mut json: Value =
+        serde_json::from_slice(&std::fs::read(fixture("granitemoeshared/tokenizer.json")).unwrap()).unwrap();
+    // As a byte-level vocabulary prints F0 9F and 80 62.
+    (json["model"]["vocab"]["ðŁ"], json["model"]["vocab"]["Ģb"]) = (260.into(), 261.into());
+    let tokenizer = Tokenizer::new(&json.to_string(), None).unwrap();
+    let ids = ["a", "ðŁ", "¦", "Ģb"].map(|spelling| tokenizer.token(spelling).unwrap());
+    let mut stream = TextStream::new(&tokenizer, &[1]).unwrap();
+    assert_eq!(ids.map(|id| stream.push(id).unwrap()), ["a", "", "", "🦀b"]);
+    assert_eq!(tokenizer.decode(&ids).unwrap(), "a🦀b");
+}
+
+#[test]
 fn a_stream_never_splits_a_character() {
     let tokenizer = tokenizer();
     let ids = tokenizer.encode("a🦀b", Spellings::Literal).unwrap();

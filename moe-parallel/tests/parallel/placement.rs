@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use moe_parallel::{Deal, Placement, Room};
+use moe_models::{Config, family};
+use moe_parallel::{Axes, Deal, Placement, Room};
+use moe_testing::damage::{JsonDamage, seeded};
 use proptest::prelude::*;
 
 fn busiest(deal: &Deal, loads: &[f64]) -> f64 {
@@ -69,5 +71,31 @@ proptest! {
         // Any greedy packing stays within one expert of the mean.
         let bound = loads.iter().sum::<f64>() / shards as f64 + loads.iter().copied().fold(0.0, f64::max);
         prop_assert!(busiest(&deal, &loads) <= bound + 1e-6);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn a_damaged_file_is_refused_or_holds_every_expert(damage in JsonDamage::any()) {
+        let spec = family::spec(&Config::read(&moe_testing::fixture("mixtral")).unwrap()).unwrap();
+        let mut file = serde_json::json!({ "moe_placement": 1, "layers": { "0": [[0, 1, 2], [2, 3]], "1": [[3], [0, 1, 2]] } });
+        damage.apply(&mut file);
+        if let Ok(placement) = Placement::from_json(&file.to_string()).and_then(|it| it.check(&spec, 2).map(|()| it)) {
+            for deal in [0, 1].map(|layer| placement.deal(layer, 4, 2)) {
+                prop_assert!((deal.loads(&[1.0; 4]).iter().sum::<f64>() - 4.0).abs() < 1e-9);
+            }
+        }
+    }
+
+    #[test]
+    fn a_mesh_is_refused_or_has_the_jobs_ranks_and_reads_back(
+        text in "((experts|tensor|stages|é|) ?=?(0|1|2|4|65535|65536|-1|),?){1,3}",
+        ranks in 1..9_usize,
+    ) {
+        if let Some(mesh) = text.parse::<Axes>().ok().and_then(|axes| axes.over(ranks).ok()) {
+            prop_assert_eq!((mesh.ranks(), mesh.to_string().parse::<Axes>().unwrap().over(ranks).unwrap()), (ranks, mesh));
+        }
     }
 }

@@ -158,3 +158,18 @@ fn a_state_from_two_ranks_loads_unchanged_on_any_number_and_resumes_exactly() {
     }
     assert!(lesson.on(2, &saved, 3..6).1 == lesson.on(2, &Vec::new(), 0..6).1);
 }
+
+#[test]
+fn each_experts_weights_and_moments_keep_their_place_on_any_number_of_ranks() {
+    let lesson = Lesson("mixtral", json!({}), json!({}));
+    let (_, mut state) = lesson.on(1, &Vec::new(), 0..0);
+    let at = state.iter().position(|(name, _)| name.ends_with("experts.up.weight")).unwrap();
+    // A parameter's first moment follows it.
+    for ((_, values), by_expert) in state[at..].iter_mut().zip([[10.0, 11.0, 12.0, 13.0], [0.1, 0.2, 0.3, 0.4]]) {
+        *values = by_expert.map(|value| vec![value; values.len() / 4]).concat();
+    }
+    let (_, saved) = lesson.on(2, &state, 0..0);
+    for size in 1..=3 {
+        assert!(lesson.on(size, &saved, 0..0).1 == state, "on {size} ranks");
+    }
+}

@@ -100,6 +100,7 @@ impl Splitter {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, sample::select};
     use serde_json::json;
 
     use super::*;
@@ -120,6 +121,42 @@ mod tests {
     fn parts(reasoning: &str, content: &str, arguments: &[&str]) -> Parts {
         let calls = arguments.iter().map(|text| Call { name: "f".into(), arguments: json!({ "a": text }) }).collect();
         Parts { reasoning: reasoning.into(), content: content.into(), calls }
+    }
+
+    /// Markers, parts of them, and what may lie between.
+    const FRAGMENTS: &[&str] = &[
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        "<|tool_call|>",
+        "[TOOL_CALLS]",
+        "</th",
+        "<tool",
+        "<",
+        "[",
+        "]",
+        " ",
+        "\n",
+        "\u{2003}",
+        "é",
+        r#"{"name": "f", "arguments": {}}"#,
+    ];
+
+    proptest! {
+        #![proptest_config(moe_testing::damage::seeded(200))]
+
+        #[test]
+        fn any_answer_splits_alike_in_pieces_of_any_size_and_loses_no_text(
+            fragments in prop::collection::vec(select(FRAGMENTS), 1..8),
+            template in select(&["", "<tool_call>", "<|tool_call|>", "[TOOL_CALLS]"]),
+            thinks: bool,
+            is_thinking: bool,
+        ) {
+            let text = fragments.concat();
+            let Parts { reasoning, content, .. } = split(&Splitter::new(thinks, is_thinking, CallSyntax::of(template)), &text);
+            prop_assert_eq!((reasoning + &content).matches('é').count(), text.matches('é').count());
+        }
     }
 
     #[test]

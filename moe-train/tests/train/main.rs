@@ -3,6 +3,7 @@
 mod adapters;
 mod data;
 mod faults;
+mod fuzz;
 mod recipes;
 mod runs;
 
