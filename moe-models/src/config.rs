@@ -1,6 +1,10 @@
 //! Typed access to a checkpoint's JSON files.
 
-use std::{fs, io::ErrorKind, path::Path};
+use std::{
+    fs::File,
+    io::{self, ErrorKind},
+    path::Path,
+};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -122,15 +126,24 @@ impl Config {
 
 /// A text file without its byte-order mark, or `None` if there is no such file.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
-    let mut text = match fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        text => text.at(path)?,
-    };
+    if path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(None);
+    }
+    let mut text = io::read_to_string(open_plain(path)?).at(path)?;
     refuse_lfs_pointer(path, text.as_bytes())?;
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }
     Ok(Some(text))
+}
+
+/// Opens a file of a checkpoint. A pipe or a device in its place might never end.
+pub(crate) fn open_plain(path: &Path) -> Result<File> {
+    match path.metadata() {
+        Ok(found) if !found.is_file() => Err(Error::file(path, "is not a plain file")),
+        Err(_) if path.is_symlink() => Err(Error::file(path, "is a link to a file that is gone; get it again")),
+        _ => File::open(path).at(path),
+    }
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {

@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -29,6 +30,18 @@ impl NewFile {
         let draft =
             tempfile::Builder::new().prefix(name).suffix(".partial").make_in(folder, |path| File::create_new(path));
         Ok(Self { draft: draft.at(path)?, path: target })
+    }
+
+    /// Fails unless any older file is empty or of the same kind: one that has this `start`.
+    pub fn require_same_kind(&self, start: &[u8]) -> Result<()> {
+        let (path, mut found) = (&self.path, Vec::new());
+        if path.exists() {
+            File::open(path).and_then(|old| old.take(start.len() as u64).read_to_end(&mut found)).at(path)?;
+        }
+        if !found.is_empty() && found != start {
+            return Err(Error::file(path, "is a file of another kind, so it is not replaced; choose another name"));
+        }
+        Ok(())
     }
 
     /// Where it will be.

@@ -29,7 +29,7 @@ pub use feedback::Feedback;
 pub use hessian::{Hessian, Samples};
 use moe_core::{Device, HostMatrix, format::Bits};
 use moe_models::{
-    Checkpoint, Param, Progress, Result,
+    Checkpoint, Error, Param, Progress, Result,
     quantize::{Output, Quantizer},
     spec::ParamId,
 };
@@ -79,6 +79,12 @@ impl Quantizer for Calibrated {
     }
 
     fn calibrate(&self, source: &Checkpoint, output: &Output, progress: &Progress) -> Result<()> {
+        // A model that needs a source text cannot write on its own, so all its matrices are left to `quantize`.
+        match (source.spec.has_encoder(), &self.text) {
+            (true, None) => return Ok(()),
+            (true, Some(_)) => return Err(Error::Text("a model with an encoder takes no calibration text".into())),
+            (false, _) => {}
+        }
         let sequences = corpus::sequences(&self.device, source, self.text.as_deref(), self.memory, progress)?;
         let unreached = pass::run(&self.device, source, &sequences, output)?;
         *self.unreached.lock().unwrap_or_else(PoisonError::into_inner) = unreached;

@@ -14,9 +14,8 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use crate::{Error, Result, float_of};
 
-/// How the families spell the number of routed experts, and how many a token gets.
+/// How the families spell the number of routed experts.
 const EXPERTS: [&str; 4] = ["num_experts", "num_local_experts", "n_routed_experts", "ffn_config.moe_num_experts"];
-const PER_TOKEN: [&str; 3] = ["num_experts_per_tok", "experts_per_token", "ffn_config.moe_top_k"];
 
 /// The experts that stay, in order of id, by the number of their layer.
 pub type Kept = BTreeMap<usize, Vec<usize>>;
@@ -61,9 +60,9 @@ impl<'a> Pruning<'a> {
                 "cannot keep {keep} of {experts} experts with {k} for each token: keep {least} to {experts}{steps}{remedy}"
             )));
         }
-        let mut config = source.config.clone();
-        for (key, value) in EXPERTS.map(|key| (key, keep)).into_iter().chain(PER_TOKEN.map(|key| (key, k))) {
-            config.replace(key, value);
+        let mut config = source.config_of_copy()?;
+        for key in EXPERTS {
+            config.replace(key, keep);
         }
         let spec = family::spec(&config)?;
         if moe_layers(&spec).any(|(_, moe)| (moe.experts, moe.selection.k) != (keep, k)) {

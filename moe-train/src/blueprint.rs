@@ -37,7 +37,9 @@ impl<'a> Blueprint<'a> {
         registry: &Arc<Registry>,
     ) -> Result<Self> {
         let (mut config, mut spec) = match base {
-            Some(base) => (tuned_config(base), base.spec.clone()),
+            // No config is saved with an adapter.
+            Some(base) if recipe.lora.is_some() => (base.config.clone(), base.spec.clone()),
+            Some(base) => (base.config_of_copy()?, base.spec.clone()),
             None => new_model(recipe, vocabulary)?,
         };
         if recipe.data.context > spec.context {
@@ -161,15 +163,6 @@ fn new_model(recipe: &Recipe, vocabulary: &Vocabulary) -> Result<(Config, ModelS
         }
         None => Ok((config, spec)),
     }
-}
-
-/// The config of `base`, with any number of experts per token that its spec was given.
-fn tuned_config(base: &Checkpoint) -> Config {
-    let mut config = base.config.clone();
-    if let Some(moe) = base.spec.layers.iter().find_map(LayerSpec::moe) {
-        config.replace("num_experts_per_tok", moe.selection.k);
-    }
-    config
 }
 
 /// The weights of a trained model, for the spec of its checkpoint.

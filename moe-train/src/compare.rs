@@ -1,6 +1,6 @@
 //! Several recipes on one budget, each with several seeds.
 
-use std::{fmt, fs};
+use std::{fmt, fs, path::Path};
 
 use moe_core::Cx;
 use serde::Serialize;
@@ -99,11 +99,22 @@ pub fn compare(
     Ok(Some(comparison))
 }
 
+/// Fails if `folder` has files that the table and the plots could replace, unless it holds an earlier comparison.
+fn require_own(folder: &Path) -> Result<()> {
+    let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_run = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with("seed-");
+    if list(folder).any(|entry| !entry.path().is_dir()) && !list(folder).any(|entry| list(&entry.path()).any(is_run)) {
+        return Err(Error::file(folder, "is not empty, and holds no comparison to go on with; choose a new folder"));
+    }
+    Ok(())
+}
+
 /// Finds every mistake that it can before hours are spent on the first recipe.
 fn check(cx: &Cx, recipes: &[(String, Recipe)], job: &Job) -> Result<()> {
     if !fs::metadata(job.data).at(job.data)?.is_file() {
         return Err(Error::file(job.data, "is read once for each run, so it must be a plain file"));
     }
+    require_own(job.folder)?;
     let budget = |recipe: &Recipe| (recipe.steps, recipe.data.batch * recipe.data.context);
     let scored = |it: &Recipe| (it.data.tokenizer.clone(), it.data.held_out, it.data.context, it.validation.final_rows);
     for (index, (name, recipe)) in recipes.iter().enumerate() {

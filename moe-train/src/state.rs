@@ -79,6 +79,8 @@ pub(crate) struct Header {
     /// How many steps are done. With the seed, it is also the position in the data.
     pub step: u64,
     pub initial_valid_loss: Option<f32>,
+    /// The size of the file of tokens, which tells a whole one from a part.
+    pub token_bytes: u64,
     pub identity: Identity,
 }
 
@@ -87,6 +89,8 @@ pub(crate) struct Folder {
     pub path: PathBuf,
     /// Absent on the ranks that only read.
     lock: Option<File>,
+    /// Whether this run made it.
+    is_new: bool,
 }
 
 impl Folder {
@@ -95,7 +99,8 @@ impl Folder {
 
     pub fn open(path: &Path, resume: bool) -> Result<Self> {
         let private = path.join(Self::PRIVATE);
-        let is_used = path.exists() && fs::read_dir(path).at(path)?.next().is_some();
+        let is_new = !path.exists();
+        let is_used = !is_new && fs::read_dir(path).at(path)?.next().is_some();
         match (is_used, private.join("lock").exists(), resume) {
             (true, true, false) => return Err(Error::file(path, "holds a run; add --resume, or choose a new folder")),
             (true, false, _) if !private.is_dir() || !resume => {
@@ -108,24 +113,32 @@ impl Folder {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Error::file(path, "is being written by another process"));
         }
-        Ok(Self { path: path.into(), lock: Some(lock) })
+        let folder = Self { path: path.into(), lock: Some(lock), is_new };
+        // The state is saved before the model, so somebody has removed it. Starting again would replace their model.
+        if !folder.state().exists() && ["config.json", "adapter_config.json"].iter().any(|it| path.join(it).exists()) {
+            return Err(Error::file(&folder.state(), "is gone, so this run cannot be resumed; choose a new folder"));
+        }
+        Ok(folder)
     }
 
     /// The folder that another rank has opened.
     pub fn visit(path: &Path) -> Self {
-        Self { path: path.into(), lock: None }
+        Self { path: path.into(), lock: None, is_new: false }
     }
 
     pub fn private(&self, name: &str) -> PathBuf {
         self.path.join(Self::PRIVATE).join(name)
     }
 
-    /// Removes what a run that never began has left, so that the corrected command finds the folder empty.
+    /// Removes what a run that never began has left, so that the corrected command finds the folder as it was.
     pub fn abandon(&self) {
         let is_bare = || fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1);
         if self.lock.is_some() && is_bare() && !self.state().exists() {
             // What is left does no harm, so only the cause is worth reporting.
             let _ = fs::remove_dir_all(self.path.join(Self::PRIVATE));
+            if self.is_new {
+                let _ = fs::remove_dir(&self.path);
+            }
         }
     }
 

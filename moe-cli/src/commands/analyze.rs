@@ -102,6 +102,8 @@ impl Analyze {
             }
             taken.push(output.path().into());
         }
+        page.iter().try_for_each(|page| page.require_same_kind(b"<!doctype html>"))?;
+        trace.iter().try_for_each(|trace| trace.require_same_kind(b"\x93NUMPY"))?;
         Ok(page)
     }
 

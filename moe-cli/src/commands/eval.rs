@@ -42,7 +42,7 @@ pub struct Eval {
     /// Force the routes in this file from `analyze --trace`; alone, it also supplies the text
     #[arg(long, value_name = "FILE", group = "input", conflicts_with = "expert_parallel")]
     replay: Option<PathBuf>,
-    /// Tokens in a chunk [default: 512, or that of --replay]
+    /// Tokens in a chunk [default: 512 or the model's context, or that of --replay]
     #[arg(long, value_name = "N", conflicts_with = "tokens", value_parser = count().range(3..))]
     context: Option<usize>,
     /// Score only the first N chunks
@@ -96,7 +96,7 @@ impl Eval {
             let tokenizer = checkpoint.tokenizer()?.ok_or(NoTokenizer)?;
             (tokens, start_token) = (tokenizer.encode(&text, Spellings::Literal)?, tokenizer.start_token()?);
         }
-        let context = self.context.or(replay.map(Replay::context)).unwrap_or(CONTEXT);
+        let context = self.context.or(replay.map(Replay::context)).unwrap_or(CONTEXT.min(checkpoint.spec.context));
         host.budgets.expect_context(context);
         let chunking = Chunking { context, max_chunks: self.chunks.unwrap_or(usize::MAX), start_token };
         replay.map_or(Ok(()), |replay| require_recorded(replay, &tokens, chunking))?;

@@ -34,7 +34,8 @@ impl Merge {
         require_unused(&self.output)?;
         self.options.host()?;
         let source = self.options.checkpoint(&self.model)?;
-        let save = Save::new(&source.config, &*source.weights, source.storage.float).with_files_of(&source)?;
+        let config = source.config_of_copy()?;
+        let save = Save::new(&config, &*source.weights, source.storage.float).with_files_of(&source)?;
         let bytes = save.write(&self.output, &Bars::default().progress())?;
         if self.json {
             return Ok(show_line(json!({ "bytes": bytes }))?);

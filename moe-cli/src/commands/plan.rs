@@ -13,7 +13,7 @@ use moe_parallel::{Axes, Cluster, Forecast, Holding, Mesh, Placement, Room, Step
 use serde_json::{Value, json};
 
 use crate::{
-    options::{Kv, Weights, count_up_to, spelling},
+    options::{Kv, Weights, count, count_up_to, spelling},
     output::{show_line, show_table},
 };
 
@@ -55,6 +55,9 @@ pub struct Plan {
     /// The precision of the attention cache
     #[arg(long, value_enum, default_value_t = Kv::F16)]
     kv: Kv,
+    /// Overrides the number of experts that each token is sent to
+    #[arg(long, value_name = "K", value_parser = count())]
+    experts_per_token: Option<usize>,
     /// The tokens of the prefill step to predict
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = count_up_to(1 << 16))]
     prompt_tokens: usize,
@@ -123,7 +126,9 @@ struct Outcome {
 impl Plan {
     pub fn execute(self) -> Result<()> {
         let (config, stored) = checkpoint::describe(&self.model)?;
-        let (spec, storage) = (&moe_models::family::spec(&config)?, &self.weights.storage(&stored));
+        let mut spec = moe_models::family::spec(&config)?;
+        self.experts_per_token.map_or(Ok(()), |k| spec.set_experts_per_token(k))?;
+        let (spec, storage) = (&spec, &self.weights.storage(&stored));
         let (mesh, cluster) = (self.mesh.unwrap_or_default().over(self.ranks)?, self.hardware.cluster());
         mesh.check(spec)?;
         let stretch = self.prompt_tokens.max(self.streams);
@@ -251,6 +256,7 @@ fn most(values: &[f64]) -> f64 {
 
 fn write(path: &Path, placement: &Placement) -> Result<()> {
     let file = NewFile::create(path)?;
+    file.require_same_kind(br#"{"moe_placement""#)?;
     file.file()
         .write_all(placement.to_json().as_bytes())
         .with_context(|| format!("cannot write {}", path.display()))?;

@@ -2,6 +2,7 @@
 
 mod analyze;
 mod basics;
+mod combined;
 mod devices;
 #[cfg(unix)]
 mod docs;

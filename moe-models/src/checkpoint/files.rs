@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
     path::{Component, Path},
     sync::Arc,
 };
@@ -13,7 +12,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{
     Error, Extent, Result,
-    config::{read_json, refuse_lfs_pointer},
+    config::{open_plain, read_json, refuse_lfs_pointer},
     error::At,
 };
 
@@ -87,7 +86,7 @@ pub fn map_folder(folder: &Path) -> Result<BTreeMap<String, RawTensor>> {
 
 #[expect(unsafe_code, reason = "mapping a file")]
 pub fn map_file(path: &Path) -> Result<Mmap> {
-    let file = File::open(path).at(path)?;
+    let file = open_plain(path)?;
     // SAFETY: the map is read-only, and checkpoints are replaced by renaming, never changed in place. A process that
     // rewrites one while it is open breaks that, as it does for every program that maps weights.
     let map = unsafe { Mmap::map(&file) }.at(path)?;

@@ -33,7 +33,8 @@ struct File {
     eos_token_id: Option<Ids>,
     do_sample: Option<bool>,
     temperature: Option<f32>,
-    top_k: Option<u32>,
+    /// Some makers write -1 for no limit.
+    top_k: Option<i64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
 }
@@ -48,6 +49,7 @@ impl Generation {
                 Ids::Many(ids) => ids,
             });
         let temperature = if do_sample == Some(true) { temperature.unwrap_or(1.0) } else { 0.0 };
+        let top_k = top_k.and_then(|k| u32::try_from(k).ok());
         Ok(Self { end_tokens: end_tokens.collect(), temperature, top_k, top_p, min_p })
     }
 }

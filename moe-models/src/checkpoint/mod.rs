@@ -54,6 +54,9 @@ const OTHER_COMPANIONS: [&str; 9] = [
     "LICENSE",
 ];
 
+/// How the families spell the number of experts that a token gets.
+const PER_TOKEN: [&str; 3] = ["num_experts_per_tok", "experts_per_token", "ffn_config.moe_top_k"];
+
 /// A model's files, opened and checked against its config. No weight has been read yet.
 pub struct Checkpoint {
     /// As the file has it.
@@ -118,6 +121,22 @@ impl Checkpoint {
             folder: path.into(),
             gguf: Some(file),
         })
+    }
+
+    /// The config for a copy of it, which gives a token as many experts as [`spec`](Self::spec) does now.
+    pub fn config_of_copy(&self) -> Result<Config> {
+        let per_token =
+            |spec: &ModelSpec| spec.layers.iter().chain(&spec.encoder).find_map(|layer| Some(layer.moe()?.selection.k));
+        let is_right =
+            |config: &Config| family::spec(config).is_ok_and(|spec| per_token(&spec) == per_token(&self.spec));
+        let mut config = self.config.clone();
+        let Some(k) = per_token(&self.spec).filter(|_| !is_right(&config)) else { return Ok(config) };
+        PER_TOKEN.iter().for_each(|key| _ = config.replace(key, k));
+        if !is_right(&config) {
+            let problem = format!("this family's config cannot say {k}; give it to the command that runs the result");
+            return Err(moe_core::Error::setting("experts-per-token", problem).into());
+        }
+        Ok(config)
     }
 
     /// Where its files are, or the GGUF file that it is.

@@ -36,11 +36,11 @@ pub(super) fn write(
     if source.storage.recipe.is_some() {
         return Err(Error::file(source.folder(), "is already quantised; use it as stored, or convert the original"));
     }
+    let mut config = source.config_of_copy()?;
     let output = Output::create(source, recipe, folder, progress)?;
     quantizer.calibrate(source, &output, progress)?;
     write_remaining(source, quantizer, &output)?;
     output.sync()?;
-    let mut config = source.config.clone();
     // That of a wrapped text model would win over ours.
     config.0.get_mut("text_config").and_then(|text| text.as_object_mut()?.remove("quantization_config"));
     config.0.insert("quantization_config".into(), recipe.to_config());

@@ -63,6 +63,12 @@ impl Located {
         (0..count).map(|index| Self { extents: parts(index), assemble: assemble.clone() }).collect()
     }
 
+    /// What `change` makes of the matrix, each time that it is assembled.
+    pub fn map(self, change: impl Fn(HostMatrix) -> Result<HostMatrix> + Send + Sync + 'static) -> Self {
+        let Self { extents, assemble } = self;
+        Self { extents, assemble: Arc::new(move |bytes| change(assemble(bytes)?)) }
+    }
+
     /// What to read.
     pub fn extents(&self) -> &[Extent] {
         &self.extents

@@ -24,7 +24,7 @@ impl ChatTemplate {
     /// `constants` are variables of every rendering, such as `bos_token`. Errors in `source` show when it is rendered.
     pub fn new(source: &str, constants: Map<String, Value>) -> Self {
         // Jinja reads every kind of line ending as a line feed.
-        Self { source: source.replace("\r\n", "\n"), constants }
+        Self { source: source.replace("\r\n", "\n").replace('\r', "\n"), constants }
     }
 
     pub(super) fn read(folder: &Path) -> Result<Option<Self>> {

@@ -89,3 +89,25 @@ fn byte_order_marks_and_carriage_returns_change_nothing() {
     });
     assert_eq!(clean, saved);
 }
+
+#[test]
+fn a_top_k_of_minus_one_is_no_limit() {
+    let copy = Copy::of("llama");
+    copy.write("generation_config.json", json!({ "do_sample": true, "top_k": -1 }).to_string());
+    assert_eq!(Checkpoint::open_folder(copy.folder()).unwrap().generation.top_k, None);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_link_to_nothing_or_to_a_device_is_named_and_not_read() {
+    for (file, target, cause) in [
+        ("generation_config.json", "nowhere", "is a link to a file that is gone; get it again"),
+        ("config.json", "/dev/null", "is not a plain file"),
+        (WEIGHTS, ".", "is not a plain file"),
+    ] {
+        let copy = Copy::of("llama");
+        let _ = fs::remove_file(copy.folder().join(file));
+        std::os::unix::fs::symlink(target, copy.folder().join(file)).unwrap();
+        assert_eq!(copy.tidy(Checkpoint::open_folder(copy.folder()).err().unwrap()), format!("DIR/{file}: {cause}"));
+    }
+}

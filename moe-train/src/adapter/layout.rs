@@ -67,9 +67,9 @@ fn targets(config: &Config, spec: &ModelSpec, layer: Option<usize>) -> Result<Ve
     let (family, params) = (Family::of(config)?, layer.map_or_else(|| spec.outer_params(), |it| spec.layer_params(it)));
     // GGUF files order the channels of queries and keys differently.
     let is_reordered = config.0.get("rope_parameters").is_some_and(|rope| rope["pairing"] == "adjacent");
+    let paired_width = spec.positions.rope().filter(|_| is_reordered).map(|rope| rope.width);
     let is_adaptable = |param: &&Param| match param.id.part {
         Part::Embedding | Part::Own(_) => false,
-        Part::Query | Part::Key if is_reordered => false,
         _ => param.role != Role::Vector && param.id.term == Term::Weight,
     };
     let mut all: Vec<Target> = Vec::new();
@@ -80,7 +80,13 @@ fn targets(config: &Config, spec: &ModelSpec, layer: Option<usize>) -> Result<Ve
     for param in params.iter().filter(is_adaptable) {
         let place = Place::usual(spec, family.names, &params, *param)?;
         let (name, [outputs, inputs]) = (place.name.trim_end_matches(".weight"), place.shape);
-        let rows = |offset: usize| place.runs.iter().cloned().flatten().map(|row| offset + row).collect::<Vec<_>>();
+        // Neighbours here are half a head apart there.
+        let unpaired = |row: usize| match paired_width.filter(|_| matches!(param.id.part, Part::Query | Part::Key)) {
+            Some(width) => row - row % width + row % 2 * (width / 2) + row % width / 2,
+            None => row,
+        };
+        let rows =
+            |offset: usize| Vec::from_iter(place.runs.iter().cloned().flatten().map(|row| offset + unpaired(row)));
         let piece = |index, unit, rows| Piece { id: param.id, index, unit, rows };
         let module = |name: String, form, outputs, pieces| Target {
             name,

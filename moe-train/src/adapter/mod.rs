@@ -8,7 +8,7 @@ use std::{collections::HashMap, sync::Arc};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub(crate) use layout::check_target;
 use moe_core::{Format, HostMatrix};
-use moe_models::{Checkpoint, Param, Storage, WeightSource, checkpoint, spec::ParamId};
+use moe_models::{Checkpoint, Located, Param, Storage, WeightSource, checkpoint, spec::ParamId};
 use ndarray::{Array2, linalg::general_mat_mul};
 use rayon::prelude::*;
 
@@ -52,9 +52,34 @@ impl Adapter {
             recipe: None,
             listed: Arc::new(checkpoint.spec.params().map(format).collect()),
         };
-        checkpoint.weights =
-            Box::new(Adapted { base: checkpoint.weights, adapter: self, storage: checkpoint.storage.clone() });
+        checkpoint.weights = Box::new(Adapted {
+            base: checkpoint.weights,
+            adapter: Arc::new(self),
+            storage: checkpoint.storage.clone(),
+        });
         checkpoint
+    }
+
+    /// Matrix `index` of `param` with its change, in the float type `format`.
+    fn add_to(
+        &self,
+        matrix: &HostMatrix,
+        param: &Param,
+        index: usize,
+        format: Format,
+    ) -> moe_models::Result<HostMatrix> {
+        let mut values = matrix.decode();
+        if let Some(Factors { a, b, scale }) = self.factors.get(&(param.id, index)) {
+            general_mat_mul(*scale, b, a, 1.0, &mut values);
+        }
+        let values = values.as_slice().expect("a decoded matrix is row-major");
+        let codes = match format {
+            Format::Bf16 => rounded::<bf16>(values),
+            Format::F16 => rounded::<f16>(values),
+            _ => bytemuck::cast_slice(values).to_vec(),
+        };
+        // This only checks that every value fits.
+        checkpoint::as_floats(param, &HostMatrix::new(format, param.shape, codes.into(), <_>::default())?, format)
     }
 
     fn touches(&self, param: &Param) -> bool {
@@ -74,7 +99,7 @@ where
 
 struct Adapted {
     base: Box<dyn WeightSource>,
-    adapter: Adapter,
+    adapter: Arc<Adapter>,
     storage: Storage,
 }
 
@@ -84,26 +109,21 @@ impl WeightSource for Adapted {
         if !self.adapter.touches(param) {
             return Ok(matrices);
         }
-        let adapt = |(index, matrix): (usize, HostMatrix)| {
-            let mut values = matrix.decode();
-            if let Some(Factors { a, b, scale }) = self.adapter.factors.get(&(param.id, index)) {
-                general_mat_mul(*scale, b, a, 1.0, &mut values);
-            }
-            let values = values.as_slice().expect("a decoded matrix is row-major");
-            let format = self.storage.format(param);
-            let codes = match format {
-                Format::Bf16 => rounded::<bf16>(values),
-                Format::F16 => rounded::<f16>(values),
-                _ => bytemuck::cast_slice(values).to_vec(),
-            };
-            // This only checks that every value fits.
-            checkpoint::as_floats(param, &HostMatrix::new(format, param.shape, codes.into(), <_>::default())?, format)
-        };
+        let format = self.storage.format(param);
+        let adapt = |(index, matrix)| self.adapter.add_to(&matrix, param, index, format);
         matrices.into_par_iter().enumerate().map(adapt).collect()
     }
 
-    fn locate(&self, param: &Param) -> moe_models::Result<Option<Vec<moe_models::Located>>> {
-        if self.adapter.touches(param) { Ok(None) } else { self.base.locate(param) }
+    fn locate(&self, param: &Param) -> moe_models::Result<Option<Vec<Located>>> {
+        let located = self.base.locate(param)?;
+        if !self.adapter.touches(param) {
+            return Ok(located);
+        }
+        let adapt = |(index, located): (usize, Located)| {
+            let (adapter, param, format) = (self.adapter.clone(), *param, self.storage.format(param));
+            located.map(move |matrix| adapter.add_to(&matrix, &param, index, format))
+        };
+        Ok(located.map(|all| all.into_iter().enumerate().map(adapt).collect()))
     }
 
     fn storage(&self) -> Option<&Storage> {

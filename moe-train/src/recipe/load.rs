@@ -14,6 +14,10 @@ const BUILT_IN: [(&str, &str); 3] = [
 ];
 const MAX_EXTENDS: usize = 16;
 
+const MAX_BYTES: u64 = 1 << 20;
+/// Tables are walked by recursion.
+const MAX_KEY_PARTS: usize = 64;
+
 type Table = Map<String, Value>;
 
 impl Recipe {
@@ -23,9 +27,23 @@ impl Recipe {
         for setting in settings {
             merge(&mut table, parse_setting(setting)?);
         }
-        let recipe: Self = serde_path_to_error::deserialize(Value::Object(table))
-            .map_err(|error| Error::recipe(error.path(), error.inner()))?;
+        let table = Value::Object(table);
+        if let Some(key) = not_finite(&table) {
+            return Err(Error::recipe(&key[1..], "it must be a finite number"));
+        }
+        let recipe: Self =
+            serde_path_to_error::deserialize(table).map_err(|error| Error::recipe(error.path(), error.inner()))?;
         recipe.check().map(|()| recipe)
+    }
+}
+
+/// The path to any `nan` or `inf`. JSON has a null for those, which would pass for an absent value.
+fn not_finite(value: &Value) -> Option<String> {
+    match value {
+        Value::Null => Some(String::new()),
+        Value::Array(items) => items.iter().zip(0..).find_map(|(it, at)| Some(format!("[{at}]{}", not_finite(it)?))),
+        Value::Object(table) => table.iter().find_map(|(key, it)| Some(format!(".{key}{}", not_finite(it)?))),
+        _ => None,
     }
 }
 
@@ -35,6 +53,9 @@ fn read(name: &str, folder: &Path, depth_left: usize) -> Result<Table> {
         Some((_, text)) => (*text).into(),
         None if !path.exists() => {
             return Err(Error::file(&path, "is no file, and no built-in recipe (`tiny`, `finetune`, `lora`)"));
+        }
+        None if path.metadata().at(&path)?.len() > MAX_BYTES => {
+            return Err(Error::file(&path, "is too large to be a recipe; the text to train on goes after --data"));
         }
         None => files::read_text(&path)?,
     };
@@ -53,6 +74,9 @@ fn read(name: &str, folder: &Path, depth_left: usize) -> Result<Table> {
 fn parse_setting(setting: &str) -> Result<Table> {
     let (key, value) = setting.split_once('=').ok_or_else(|| Error::recipe(setting, "write a setting as key=value"))?;
     let (key, value) = (key.trim(), value.trim());
+    if key.split('.').count() > MAX_KEY_PARTS {
+        return Err(Error::recipe(key, format!("a key has at most {MAX_KEY_PARTS} parts")));
+    }
     let mut value = match toml::from_str::<Table>(&format!("value = {value}")) {
         Ok(mut table) => table["value"].take(),
         Err(error) if value.starts_with(['{', '[']) => {

@@ -7,7 +7,7 @@ use std::{path::Path, sync::Arc};
 
 use moe_core::{Cx, Load, description::Registry};
 use moe_learn::{Alone, Learner, Team};
-use moe_models::{Checkpoint, Param, Progress, model::RoutedExperts};
+use moe_models::{Checkpoint, ModelSpec, Param, Progress, model::RoutedExperts};
 pub(crate) use output::Finished;
 
 use crate::{
@@ -109,12 +109,32 @@ impl<'a> Prepared<'a> {
             );
             return Err(Error::recipe("trained", problem));
         }
+        // The rows of a conversation may be far shorter than the context.
+        if let Some(memory) = job.memory.filter(|_| !source.is_chat()) {
+            require_room_for_pass(recipe, &blueprint.spec, job.team.share(recipe.micro_batch(), 0).len(), memory)?;
+        }
         if recipe.lora.is_some() {
             let mut adapted = blueprint.spec.params().filter(|param| settings.adapts(param));
             adapted.try_for_each(|param| crate::adapter::check_target(&blueprint.config, &blueprint.spec, &param))?;
         }
         Ok(Self { source, vocabulary, blueprint, settings })
     }
+}
+
+/// Refuses a pass of `rows` whose activations cannot fit. It counts only those that every family keeps for its gradient.
+fn require_room_for_pass(recipe: &Recipe, spec: &ModelSpec, rows: usize, memory: u64) -> Result<()> {
+    // The input of each of a layer's two blocks and, unless they are computed again, that input normalised.
+    let per_layer = spec.width * if recipe.recompute { 2 } else { 4 };
+    let tokens = rows * recipe.data.context;
+    let needed = tokens as f64 * (spec.layers.len() * per_layer * size_of::<f32>()) as f64;
+    if needed <= memory as f64 {
+        return Ok(());
+    }
+    let [needed, memory] = [needed, memory as f64].map(|bytes| bytes / 1e9);
+    let problem = format!(
+        "a pass of {tokens} tokens needs over {needed:.1} GB, and {memory:.1} are free; lower this, which keeps the batch"
+    );
+    Err(Error::recipe("data.micro_batch", problem))
 }
 
 /// Trains on the backend of `cx`, and leaves a checkpoint or an adapter in the job's folder.
@@ -150,7 +170,8 @@ impl<'a> Run<'a> {
     ) -> Result<Self> {
         let (saved, tokens) = (folder.saved()?, folder.private("tokens.bin"));
         // A chat template may write today's date, so tokenising again could change the rows.
-        let digest = if !job.writes() || (saved.is_some() && tokens.exists()) {
+        let token_bytes = || tokens.metadata().map_or(0, |file| file.len());
+        let digest = if !job.writes() || saved.as_ref().is_some_and(|saved| saved.header.token_bytes == token_bytes()) {
             source.digest()?
         } else {
             let data::Encoded { digest, cut, left_out } =
@@ -163,7 +184,7 @@ impl<'a> Run<'a> {
             digest
         };
         let identity = Identity::new(recipe, digest, job.checkpoint())?;
-        let mut header = Header { step: 0, initial_valid_loss: None, identity };
+        let mut header = Header { step: 0, initial_valid_loss: None, token_bytes: token_bytes(), identity };
         match &saved {
             Some(saved) => {
                 let refuse = |problem| Error::file(job.folder, format!("{problem}; choose a new folder"));
@@ -174,7 +195,8 @@ impl<'a> Run<'a> {
                 if !changes.is_empty() {
                     observer.note(&format!("note: this changes {}", changes.join(", ")));
                 }
-                header = Header { identity: header.identity, ..saved.header };
+                header =
+                    Header { step: saved.header.step, initial_valid_loss: saved.header.initial_valid_loss, ..header };
             }
             None if job.resume => observer.note("note: there is no checkpoint yet, so the run starts from step 1"),
             None => {}
@@ -191,9 +213,14 @@ impl<'a> Run<'a> {
         let learner = Learner::in_team(cx, &blueprint.spec, &blueprint, settings, job.team.clone())?;
         saved.iter().try_for_each(|saved| saved.restore(&learner))?;
         health::cautions(learner.model()).iter().for_each(|caution| observer.note(caution));
-        let metrics =
-            if job.writes() { Metrics::open(job.folder, header.step)? } else { Metrics::unwritten(job.folder) };
-        let saved = saved.map(|saved| saved.header.step);
-        Ok(Self { cx, recipe, job, folder, vocabulary, blueprint, dataset, learner, metrics, header, saved })
+        let (metrics, saved) = (Metrics::unwritten(job.folder), saved.map(|saved| saved.header.step));
+        let mut run = Self { cx, recipe, job, folder, vocabulary, blueprint, dataset, learner, metrics, header, saved };
+        if let Some((name, _)) = job.base.filter(|_| run.header.step == 0) {
+            run.score_base(name)?;
+        }
+        if job.writes() {
+            run.metrics = Metrics::open(job.folder, run.header.step)?;
+        }
+        Ok(run)
     }
 }

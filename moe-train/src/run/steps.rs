@@ -9,12 +9,22 @@ use super::{Observer, Run};
 use crate::{Error, Record, Result, Score, Summary, health::Health, metrics::layer_mean, recipe::Validation};
 
 impl Run<'_> {
+    /// Scores the model called `name` before it is fine-tuned.
+    pub(super) fn score_base(&mut self, name: &str) -> Result<()> {
+        let score = self.validate(self.recipe.validation.final_rows).map_err(|error| match error {
+            Error::Diverged { .. } => Error::file(
+                name.as_ref(),
+                "its loss is NaN or infinite before any step; its weights are probably damaged",
+            ),
+            other => other,
+        })?;
+        self.header.initial_valid_loss = score.map(|score| score.valid_loss);
+        Ok(())
+    }
+
     /// Takes the steps that are left, unless the observer stops it.
     pub(super) fn finish(mut self, observer: &mut dyn Observer) -> Result<Summary> {
         let (steps, Validation { every, rows, final_rows }) = (self.recipe.steps, self.recipe.validation);
-        if self.header.step == 0 && self.job.base.is_some() {
-            self.header.initial_valid_loss = self.validate(final_rows)?.map(|score| score.valid_loss);
-        }
         observer.begin(self.job.folder, self.header.step, steps);
         let mut health = Health::default();
         while self.header.step < steps {

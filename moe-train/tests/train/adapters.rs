@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use moe_core::Format;
+use moe_models::checkpoint::Save;
 use moe_train::adapter::Adapter;
 use serde_json::Value;
 
@@ -80,4 +81,21 @@ fn an_adapter_that_would_be_misread_is_refused() {
         try_out("llama", "r", 2.into(), weights.len()),
     ];
     insta::assert_snapshot!(messages.join("\n"));
+}
+
+#[test]
+fn an_adapter_changes_a_gguf_file_as_it_changes_the_same_model_in_the_order_of_the_hub() {
+    let (lab, theirs) = (Lab::new(), fixture("adapters/granitemoeshared"));
+    let file = Checkpoint::open_gguf(&fixture("gguf/granitemoeshared.gguf")).unwrap();
+    Save::new(&file.config, &*file.weights, Format::F32).write(&lab.path("hub"), &Default::default()).unwrap();
+    let adapter = Adapter::read(&theirs, &file.config, &file.spec).unwrap();
+    adapter.write(&lab.path(""), "base", &file.config, &file.spec).unwrap();
+    let score = |folder: &Path, base: Checkpoint| {
+        let adapter = Adapter::read(folder, &base.config, &base.spec).unwrap();
+        logprobs(&adapter.apply(base, Some(Format::F32)), &[5, 9, 2, 77, 101, 32])
+    };
+    let wanted = score(&theirs, open(&lab.path("hub")));
+    for found in [score(&theirs, file), score(&lab.path(""), open(&lab.path("hub")))] {
+        assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 2e-4), "{found:?}, not {wanted:?}");
+    }
 }

@@ -83,3 +83,45 @@ fn the_dropped_share_is_what_exceeds_the_capacity() {
     assert!(excess > 0);
     assert_eq!((summary.dropped_fraction, summary.experts_per_token), (excess as f32 / 256.0, Some(2.0)));
 }
+
+#[test]
+fn a_cut_file_of_tokens_is_made_again_and_a_model_without_its_state_is_kept() {
+    let (lab, recipe) = (Lab::new(), small(""));
+    lab.train("whole", &recipe);
+    lab.run("parts", &recipe, None, &mut Log { stop_after: Some(3), ..Log::default() }).unwrap();
+    lab.write("parts/training/tokens.bin", &lab.read("parts/training/tokens.bin")[..400]);
+    lab.train("parts", &recipe);
+    fs::remove_file(lab.path("parts/training/state.safetensors")).unwrap();
+    assert_eq!(
+        lab.message(lab.run("parts", &small("steps=1"), None, &mut Log::default())),
+        "parts/training/state.safetensors: is gone, so this run cannot be resumed; choose a new folder"
+    );
+    assert!(lab.read("whole/model.safetensors") == lab.read("parts/model.safetensors"));
+}
+
+#[test]
+fn a_damaged_base_is_not_blamed_on_the_rate_and_leaves_no_folder() {
+    let (lab, mut base) = (Lab::new(), open(&fixture("granitemoeshared")));
+    base.spec.logit_scale = f32::NAN;
+    assert_eq!(
+        lab.message(lab.run("run", &recipe("lora", "data.context=16").unwrap(), Some(&base), &mut Log::default())),
+        "base: its loss is NaN or infinite before any step; its weights are probably damaged"
+    );
+    assert!(!lab.path("run").exists());
+}
+
+#[test]
+fn a_pass_that_cannot_fit_and_a_number_that_is_not_finite_are_refused_at_once() {
+    let lab = Lab::new();
+    let (data, folder) = (lab.path("data"), lab.path("run"));
+    let job = Job { memory: Some(16_000_000_000), ..Job::new(&data, &folder) };
+    assert_eq!(
+        lab.message(moe_train::train(&cx(), &small("data.batch=1000000"), &job, &mut ())),
+        "recipe: `data.micro_batch`: a pass of 16000000 tokens needs over 16.4 GB, and 16.0 are free; \
+         lower this, which keeps the batch"
+    );
+    assert_eq!(
+        lab.message(recipe("tiny", "optimizer.router_rate=inf")),
+        "recipe: `optimizer.router_rate`: it must be a finite number"
+    );
+}
