@@ -27,6 +27,10 @@ impl Wrapper for Altered {
         &Reference
     }
 
+    fn name(&self) -> &str {
+        "altered"
+    }
+
     fn supports(&self, op: &Op) -> bool {
         self.is_fusing || !op.is_composite()
     }
