@@ -47,7 +47,7 @@ pub struct Plan {
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 15))]
     slots: Option<usize>,
     /// Write the placement here, for --placement
-    #[arg(short, long, value_name = "FILE", requires = "trace")]
+    #[arg(short, long = "output", value_name = "FILE", requires = "trace")]
     out: Option<PathBuf>,
     /// The precision of the weights
     #[arg(long, value_enum, default_value_t = Weights::Stored)]
