@@ -24,6 +24,8 @@ const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 const MAX_PROPERTIES: usize = 1000;
 /// Of different regular expressions. Some keywords compare each with every other.
 const MAX_PATTERNS: usize = 128;
+/// Of those that may apply to one string. Memory doubles with each.
+const MAX_JOINED_PATTERNS: usize = 12;
 /// Of all regular expressions together, and of those that ignore case, where one class of characters can take 8 ms.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_CASELESS_BYTES: usize = 512;
@@ -38,8 +40,9 @@ pub struct Grammars(OnceLock<Result<ParserFactory, String>>);
 /// Refuses schemas that would take too long to compile, or too much stack.
 pub fn check_size<'a>(schemas: impl Iterator<Item = &'a Map<String, Value>>) -> Result<(), String> {
     let (mut objects, mut values, mut count) = (Vec::from_iter(schemas), Vec::new(), 0);
-    let mut patterns = Vec::new();
+    let (mut patterns, mut joins) = (Vec::new(), 0);
     while let Some(object) = objects.pop() {
+        joins += count_joins(object);
         patterns.extend(object.get("pattern").and_then(Value::as_str));
         let by_name = object.get("patternProperties").and_then(Value::as_object);
         patterns.extend(by_name.into_iter().flat_map(Map::keys).map(String::as_str));
@@ -56,19 +59,32 @@ pub fn check_size<'a>(schemas: impl Iterator<Item = &'a Map<String, Value>>) -> 
     if count > MAX_SCHEMA_VALUES {
         Err(format!("the schemas have more than {MAX_SCHEMA_VALUES} values"))
     } else {
-        check_patterns(&patterns)
+        check_patterns(&patterns, joins)
     }
 }
 
-fn check_patterns(patterns: &[&str]) -> Result<(), String> {
+/// How many times this object makes one more schema apply to the same value.
+fn count_joins(object: &Map<String, Value>) -> usize {
+    const CHOICES: [&str; 3] = ["$ref", "anyOf", "oneOf"];
+    const OWN: [&str; 6] =
+        ["pattern", "properties", "patternProperties", "additionalProperties", "items", "prefixItems"];
+    let has = |key: &&str| object.contains_key(*key);
+    let all_of = object.get("allOf").and_then(Value::as_array).map_or(0, Vec::len);
+    (all_of + CHOICES.into_iter().filter(has).count() + usize::from(OWN.iter().any(has))).saturating_sub(1)
+}
+
+fn check_patterns(patterns: &[&str], joins: usize) -> Result<(), String> {
+    let different = HashSet::<_>::from_iter(patterns).len();
     let has_flag = |group: &str| group.chars().take_while(char::is_ascii_alphabetic).any(|flag| flag == 'i');
     let caseless = patterns.iter().filter(|pattern| pattern.split("(?").skip(1).any(has_flag));
     if patterns.iter().map(|pattern| pattern.len()).sum::<usize>() > MAX_PATTERN_BYTES {
         Err(format!("the schemas have more than {} KiB of patterns", MAX_PATTERN_BYTES >> 10))
     } else if caseless.map(|pattern| pattern.len()).sum::<usize>() > MAX_CASELESS_BYTES {
         Err(format!("the schemas have more than {MAX_CASELESS_BYTES} bytes of patterns that ignore case"))
-    } else if HashSet::<_>::from_iter(patterns).len() > MAX_PATTERNS {
+    } else if different > MAX_PATTERNS {
         Err(format!("the schemas have more than {MAX_PATTERNS} different patterns"))
+    } else if different.min(joins + 1) > MAX_JOINED_PATTERNS {
+        Err(format!("the schemas may apply more than {MAX_JOINED_PATTERNS} patterns to one string, as by `allOf`"))
     } else {
         Ok(())
     }

@@ -11,6 +11,7 @@ fn each_bad_request_gets_its_status_and_names_its_cause() {
     let server = Server::new(" --context 100");
     let said = |role, content| json!({ "messages": [{ "role": role, "content": content }] });
     let schema = |schema| json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": schema } } });
+    let patterns = |count| Vec::from_iter((0..count).map(|word: u8| json!({ "pattern": format!("a{word}") })));
     let changes = [
         json!({ "messages": [] }),
         said("user<|turn|>", json!("a")),
@@ -37,7 +38,8 @@ fn each_bad_request_gets_its_status_and_names_its_cause() {
         schema(json!({ "$ref": "#/$defs/missing" })),
         schema(json!({ "pattern": "a?".repeat(400_000) })),
         schema(json!({ "patternProperties": { format!("(?si){}", r"\p{Any}".repeat(100)): {} } })),
-        schema(json!({ "allOf": Vec::from_iter((0..129).map(|word| json!({ "pattern": word.to_string() }))) })),
+        schema(json!({ "anyOf": patterns(129) })),
+        schema(json!({ "allOf": patterns(13) })),
     ];
     let mut responses: Vec<_> = changes.map(|change| server.post(CHAT, &with(&chat("a", 1), change))).into();
     let prompts = [json!([]), json!([5, 260]), json!(5)];
