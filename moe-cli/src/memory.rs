@@ -114,7 +114,9 @@ fn free_memory() -> u64 {
     let limits = [system.cgroup_limits(), own.and_then(|own| system.process(own)).and_then(Process::cgroup_limits)];
     // The page cache is not counted, since it gives way.
     let free = |limits: CGroupLimits| limits.total_memory.saturating_sub(limits.rss);
-    limits.into_iter().flatten().map(free).fold(system.available_memory(), u64::min)
+    // An expert cache fills its budget, and the machine's other programs must be able to grow meanwhile.
+    let spare = system.available_memory() - system.available_memory() / 16;
+    limits.into_iter().flatten().map(free).fold(spare, u64::min)
 }
 
 pub fn size(text: &str) -> Result<u64, String> {
