@@ -41,7 +41,7 @@ pub struct Parallel {
     /// How the ranks divide the model, such as tensor=2,stages=2 [default: all share the experts]
     #[arg(long, value_name = "AXES", requires = "expert_parallel")]
     mesh: Option<Axes>,
-    /// Place the experts as this file from `moe-cli plan` says [default: in runs of consecutive ones]
+    /// Place the experts as this file from `moe-cli plan` says [default: those with similar gates apart]
     #[arg(long, value_name = "FILE", requires = "expert_parallel")]
     placement: Option<PathBuf>,
     /// End the job when a rank gives no sign of life for this long
@@ -111,7 +111,10 @@ impl Parallel {
             Some(_) if host.budgets.are_given() => {
                 Err(crate::Usage("ranks do not offload, so --expert-parallel takes no --memory or --device-memory"))?
             }
-            Some(job) => Ok(Worker::load(job, device, spec, weights, host.settings)?.start()?),
+            Some(mut job) => {
+                job.place_by_gates(spec, weights)?;
+                Ok(Worker::load(job, device, spec, weights, host.settings)?.start()?)
+            }
             None => host.runner(spec, weights).map(Some),
         }
     }

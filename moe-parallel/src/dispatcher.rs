@@ -1,9 +1,10 @@
 //! The dispatcher that brings tokens to experts on other ranks.
 //!
 //! 1. The ranks tell each other their tokens' edges, from which each knows how many rows it gets from whom.
-//! 2. A token is sent once to each rank that holds any of its experts, with its edges' weights.
+//! 2. A token is sent once to each rank that holds any of its experts, with its edges' weights. Meanwhile each rank runs
+//!    its experts on its own tokens, [if that pays](AllToAll::starts_at_home).
 //! 3. Each rank runs its experts on all that has arrived, in one [`Expert::mix`](moe_core::Expert::mix).
-//! 4. The weighted sums go back, and are added in order of rank.
+//! 4. The weighted sums go back while the shared experts run, and are added in order of rank.
 //!
 //! A rank can receive at most every token of the team, so all shapes are fixed and the pass can be recorded.
 
@@ -13,11 +14,14 @@ use std::{
 };
 
 use moe_core::{
-    Arrival, Bank, Cx, DType, Dense, DispatchInput, Dispatched, Dispatcher, Error, Fabric, NONE, Parcel, Result,
-    Routing, Tensor,
+    Bank, Cx, DType, Dense, DispatchInput, Dispatched, Dispatcher, Error, Fabric, NONE, Result, Routing, Tensor,
 };
 
-use crate::{Deal, Ranks, placement::Homes, ranks::end_to_end};
+use crate::{Deal, Ranks, crossing::Crossing, placement::Homes, ranks::end_to_end};
+
+/// With this many rows for each bit of a weight, an expert's products hide the reading of it. That is the ridge of a
+/// roofline of 500 TFLOP/s and 2500 GB/s. On Zen 5, halving 128 rows costs Granite nothing in q4 and a tenth in bf16.
+const ROWS_PER_BIT: usize = 12;
 
 /// The ranks that hold the experts of the same layers, and what joins their devices.
 #[derive(Clone)]
@@ -58,55 +62,91 @@ impl AllToAll {
         Ok(Self { team, homes: Arc::new(homes), slices, bank, shared: Vec::new() })
     }
 
-    /// Also adds the output of `shared`, which it computes while the tokens travel. Take them out of the layer.
+    /// Also adds the output of `shared`, which it computes while the sums travel. Take them out of the layer.
     pub fn with_shared(self, shared: Vec<Dense>) -> Self {
         Self { shared, ..self }
     }
 
-    /// Issues step 1.
-    fn agree_on_paths(&self, cx: &Cx, experts: &Tensor, logits: &Tensor) -> Result<Paths> {
-        let (tokens, k) = (experts.rows(), experts.cols());
-        let lens: Vec<_> = self.team.ranks.counts(tokens)?.into_iter().map(|tokens| tokens * k).collect();
-        let stops = k.min(self.homes.shards()) * self.slices;
-        let paths = Paths {
-            leaving: cx.temporary(DType::U32, &[tokens * stops])?,
-            returning: cx.temporary(DType::U32, &[tokens, stops])?,
-            edges: cx.temporary(DType::U32, &[lens.iter().sum::<usize>() / k, k])?,
-            crossing: Crossing { team: self.team.clone(), counts: Arc::default() },
+    /// Whether this member's own tokens go through its experts while those of the `others` travel.
+    ///
+    /// If both have some, the weights are read twice, which a small batch cannot afford. Training would also add up
+    /// their gradients twice. Such tokens wait for the others instead. The sums are the same either way.
+    fn starts_at_home(&self, input: &DispatchInput, edges: usize, others: usize) -> Result<bool> {
+        let tokens = input.route.tokens;
+        let Some(bank) = self.bank.as_ref().filter(|_| edges > 0 && tokens.training.is_none()) else {
+            return Ok(false);
         };
-        let (ranks, homes, slices) = (self.team.ranks.clone(), self.homes.clone(), self.slices);
-        let counts = paths.crossing.counts.clone();
-        cx.on_host(
-            &[experts, logits],
-            &[&paths.leaving, &paths.returning, &paths.edges],
-            move |cx, inputs, outputs| {
-                let slots = choose_slots(cx, &homes, &inputs[0], &inputs[1])?;
-                let visitors = homes.visitors(&slots, k);
-                let mut leaving: Vec<u32> = (0..ranks.size()).flat_map(|to| &visitors[to / slices]).copied().collect();
-                let (mut returning, mut stops_made) = (vec![NONE; tokens * stops], vec![0; tokens]);
-                for (row, token) in (0..).zip(leaving.iter().map(|&token| token as usize)) {
-                    returning[token * stops + stops_made[token]] = row;
-                    stops_made[token] += 1;
-                }
-                leaving.resize(tokens * stops, NONE);
+        let mut bits = 0;
+        for param in input.expert.params(tokens.x.cols()) {
+            let bytes = match bank.get(&param.name)?.weight.dtype() {
+                DType::Weight(format) => format.byte_lens(param.outputs, param.inputs),
+                _ => None,
+            };
+            bits = bits.max(bytes.map_or(32, |(codes, _)| 8 * codes / (param.outputs * param.inputs)));
+        }
+        Ok(others == 0 || edges >= ROWS_PER_BIT * bits * self.homes.experts())
+    }
 
-                let (all, mine) = (ranks.concatenate(slots, &lens)?, homes.slots_of(ranks.me() / slices));
-                let local = |&slot: &u32| if mine.contains(&(slot as usize)) { slot - mine.start as u32 } else { NONE };
-                let (mut edges, mut received) = (Vec::with_capacity(all.len()), Vec::new());
-                for theirs in end_to_end(lens.iter().copied()) {
-                    let guests = all[theirs].chunks(k).filter(|slots| slots.iter().any(|slot| local(slot) != NONE));
-                    let before = edges.len();
-                    edges.extend(guests.flatten().map(local));
-                    received.push((edges.len() - before) / k);
+    /// Issues step 1.
+    fn agree_on_paths(&self, cx: &Cx, input: &DispatchInput, experts: &Tensor) -> Result<Paths> {
+        let (ranks, homes, slices) = (self.team.ranks.clone(), self.homes.clone(), self.slices);
+        let (tokens, k, me) = (experts.rows(), experts.cols(), ranks.me());
+        let lens: Vec<_> = ranks.counts(tokens)?.into_iter().map(|tokens| tokens * k).collect();
+        let others = lens.iter().sum::<usize>() / k - tokens;
+        let home = self.starts_at_home(input, tokens * k, others)?.then_some(me);
+        let staying = usize::from(home.is_some());
+        let trips = (k * slices).min(ranks.size() - staying);
+        let stops = trips + staying;
+        let indices = |shape: &[usize]| cx.temporary(DType::U32, shape);
+        let paths = Paths {
+            leaving: indices(&[tokens * trips])?,
+            returning: indices(&[tokens, stops])?,
+            home_edges: indices(&[tokens * staying, k])?,
+            guest_edges: indices(&[others + tokens * (1 - staying), k])?,
+            out: Crossing::new(self.team.clone()),
+            back: Crossing::new(self.team.clone()),
+        };
+        let (out, back) = (paths.out.clone(), paths.back.clone());
+        let outputs = [&paths.leaving, &paths.returning, &paths.home_edges, &paths.guest_edges];
+        cx.on_host(&[experts, input.route.logits], &outputs, move |cx, inputs, outputs| {
+            let (slots, members) = (choose_slots(cx, &homes, &inputs[0], &inputs[1])?, 0..ranks.size());
+            let (mut visitors, staying) =
+                (vec![Vec::new(); homes.shards()], Vec::from_iter(0..(tokens * staying) as u32));
+            homes.visits(&slots, k).for_each(|(token, shard)| visitors[shard].push(token));
+            let sent = |to| if home == Some(to) { &[][..] } else { &visitors[to / slices] };
+            let summed = |at| if home == Some(at) { &staying } else { sent(at) };
+            let leaving = members.clone().flat_map(sent).copied().collect();
+            let (mut returning, mut stops_made) = (vec![NONE; tokens * stops], vec![0; tokens]);
+            for (row, token) in (0..).zip(members.clone().flat_map(summed).map(|&token| token as usize)) {
+                returning[token * stops + stops_made[token]] = row;
+                stops_made[token] += 1;
+            }
+
+            let (all, mine) = (ranks.concatenate(slots, &lens)?, homes.slots_of(me / slices));
+            let local = |&slot: &u32| if mine.contains(&(slot as usize)) { slot - mine.start as u32 } else { NONE };
+            let (mut home_edges, mut guest_edges, mut guests) = (Vec::new(), Vec::new(), Vec::new());
+            for (from, theirs) in end_to_end(lens.iter().copied()).enumerate() {
+                let (theirs, before) = (&all[theirs], guest_edges.len());
+                if home == Some(from) {
+                    home_edges.extend(theirs.iter().map(local));
+                } else {
+                    let coming = theirs.chunks(k).filter(|slots| slots.iter().any(|slot| local(slot) != NONE));
+                    guest_edges.extend(coming.flatten().map(local));
                 }
-                edges.resize(all.len(), NONE);
-                *lock(&counts) = [(0..ranks.size()).map(|to| visitors[to / slices].len()).collect(), received];
-                outputs
-                    .iter()
-                    .zip([leaving, returning, edges])
-                    .try_for_each(|(tensor, values)| cx.write(tensor, &values))
-            },
-        )?;
+                guests.push((guest_edges.len() - before) / k);
+            }
+
+            let runs = |len: &dyn Fn(usize) -> usize| Vec::from_iter(end_to_end(members.clone().map(len)));
+            let guests = runs(&|from| guests[from]);
+            out.choose(vec![runs(&|to| sent(to).len()); 2], vec![guests.clone(); 2]);
+            // The sums of the tokens that stay are sent to this member, so that they take their place in the order.
+            let kept = runs(&|to| if to == me { staying.len() } else { 0 });
+            back.choose(vec![guests, kept], vec![runs(&|from| summed(from).len())]);
+            outputs.iter().zip([leaving, returning, home_edges, guest_edges]).try_for_each(|(tensor, mut values)| {
+                values.resize(tensor.len(), NONE);
+                cx.write(tensor, &values)
+            })
+        })?;
         Ok(paths)
     }
 }
@@ -117,23 +157,28 @@ impl Dispatcher for AllToAll {
         if dealt != gated || routing.experts.cols() == 0 {
             return Err(Error::operands("dispatch", format!("the gate has {gated} experts, but {dealt} are dealt")));
         }
-        let Paths { leaving, returning, edges, crossing } =
-            self.agree_on_paths(cx, &routing.experts, input.route.logits)?;
-        let packed = [cx.gather(tokens.x, &leaving)?, cx.gather(&routing.weights, &leaving)?];
-        let travelling = crossing.start(cx, Way::Out, packed, edges.rows())?;
+        let Paths { leaving, returning, home_edges, guest_edges, out, back } =
+            self.agree_on_paths(cx, input, &routing.experts)?;
+        let mix = |x: Tensor, experts: Tensor, weights: Tensor| match self.bank.as_ref().filter(|_| x.rows() > 0) {
+            Some(bank) => input.expert.mix(cx, bank, &x, &Routing { experts, weights }, tokens.training),
+            // Nothing has come, but the others expect this rank in every exchange, backwards too.
+            None => Ok(x),
+        };
+        let (width, [guests, k]) = (tokens.x.cols(), [guest_edges.rows(), guest_edges.cols()]);
+
+        let packed = vec![cx.gather(tokens.x, &leaving)?, cx.gather(&routing.weights, &leaving)?];
+        let travelling = out.start(cx, packed, &[[guests, width], [guests, k]])?;
+        let at_home = (home_edges.rows() > 0).then(|| mix(tokens.x.clone(), home_edges, routing.weights.clone()));
+        let at_home = at_home.transpose()?;
+        let [x, weights] = travelling.finish(cx)?.try_into().expect("a tensor for each shape");
+
+        let sums = [mix(x, guest_edges, weights)?].into_iter().chain(at_home).collect();
+        let travelling = back.start(cx, sums, &[[returning.len(), width]])?;
         let shared = self.shared.iter().enumerate().map(|(index, shared)| {
             shared.forward_with(cx, tokens.x, tokens.training.map(|seed| seed.fork(&format!("shared {index}"))))
         });
         let shared = shared.collect::<Result<Vec<_>>>()?;
-        let [x, weights] = travelling.finish(cx)?;
-        let sums = match &self.bank {
-            Some(bank) => input.expert.mix(cx, bank, &x, &Routing { experts: edges, weights }, tokens.training)?,
-            // Nothing has come, but the others expect this rank in every exchange, backwards too.
-            None => x.clone(),
-        };
-        drop(x);
-        let [sums] = crossing.start(cx, Way::Back, [sums], leaving.len())?.finish(cx)?;
-        let routed = cx.combine(&sums, &returning, &cx.filled(returning.shape(), 1.0)?)?;
+        let routed = cx.combine(&travelling.finish(cx)?[0], &returning, &cx.filled(returning.shape(), 1.0)?)?;
         let output = shared.iter().try_fold(routed, |sum, shared| cx.add(&sum, shared))?;
         Ok(Dispatched { output, served: routing.clone() })
     }
@@ -160,77 +205,13 @@ struct Paths {
     leaving: Tensor,
     /// For each token, the rows that come back for it.
     returning: Tensor,
-    /// For each row that arrives here, its edges' places in this member's bank.
-    edges: Tensor,
-    crossing: Crossing,
-}
-
-#[derive(Clone, Copy)]
-enum Way {
+    /// For each token, its edges' places in this member's bank. It has no rows unless the tokens start at home.
+    home_edges: Tensor,
+    /// The same for each row that arrives here.
+    guest_edges: Tensor,
     /// From the tokens' ranks to the experts'.
-    Out,
-    Back,
-}
-
-/// Moves rows along some [`Paths`], in either direction.
-#[derive(Clone)]
-struct Crossing {
-    team: Team,
-    /// The rows for each member and those from each, on the way out. Each run of the pass sets them anew.
-    counts: Arc<Mutex<[Vec<usize>; 2]>>,
-}
-
-impl Crossing {
-    fn send(&self, way: Way, from: &[Tensor], to: &[Tensor]) -> Result<Arrival> {
-        let [out, back] = &*lock(&self.counts);
-        let parcels = |tensors: &[Tensor], counts: &[usize]| {
-            let runs = end_to_end(counts.iter().copied()).enumerate().filter(|(_, rows)| !rows.is_empty());
-            let runs = runs.map(|(member, rows)| (self.team.ranks.rank_of(member), rows));
-            let parcels = runs.flat_map(|(rank, rows)| tensors.iter().map(move |x| Parcel::new(rank, x, rows.clone())));
-            parcels.collect::<Result<Vec<_>>>()
-        };
-        let [sent, received] = match way {
-            Way::Out => [out, back],
-            Way::Back => [back, out],
-        };
-        self.team.fabric.start(&parcels(from, sent)?, &parcels(to, received)?)
-    }
-
-    /// Issues the start of an exchange into tensors of `rows` rows.
-    fn start<const N: usize>(&self, cx: &Cx, way: Way, from: [Tensor; N], rows: usize) -> Result<Travelling<N>> {
-        let to =
-            from.iter().map(|tensor| cx.temporary(DType::F32, &[rows, tensor.cols()])).collect::<Result<Vec<_>>>()?;
-        let arrival = Arc::<Mutex<_>>::default();
-        let (crossing, started) = (self.clone(), arrival.clone());
-        cx.unwatched().on_host(&from.each_ref(), &Vec::from_iter(&to), move |_, from, to| {
-            crossing.send(way, from, to).map(|arrival| *lock(&started) = Some(arrival))
-        })?;
-        Ok(Travelling { crossing: self.clone(), way, from, to, arrival })
-    }
-}
-
-/// An exchange that has been started. It keeps its tensors from being reused.
-struct Travelling<const N: usize> {
-    crossing: Crossing,
-    way: Way,
-    from: [Tensor; N],
-    to: Vec<Tensor>,
-    arrival: Arc<Mutex<Option<Arrival>>>,
-}
-
-impl<const N: usize> Travelling<N> {
-    /// Issues its end, and returns what was received. Gradients go the same paths the other way.
-    fn finish(self, cx: &Cx) -> Result<[Tensor; N]> {
-        let Self { crossing, way, from, to, arrival } = self;
-        let arrive = move |_: &Cx, _: &[Tensor], _: &[Tensor]| lock(&arrival).take().map_or(Ok(()), |arrive| arrive());
-        let forward = |cx: &Cx| cx.on_host(&from.each_ref(), &Vec::from_iter(&to), arrive).map(|()| to.clone());
-        let (opposite, rows) = (if matches!(way, Way::Out) { Way::Back } else { Way::Out }, from[0].rows());
-        let adjoint = move |cx: &Cx, slopes: &[Tensor]| {
-            let slopes: [_; N] = std::array::from_fn(|index| slopes[index].clone());
-            Ok(crossing.start(cx, opposite, slopes, rows)?.finish(cx)?.map(Some).into())
-        };
-        Ok(cx.with_adjoint(&from.each_ref(), forward, adjoint)?.try_into().expect("each tensor has its twin"))
-    }
+    out: Crossing,
+    back: Crossing,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -3,7 +3,7 @@
 //! Bytes follow from the same split of rows and the same deals as a real pass. Times are those of a roofline: each
 //! phase of a layer lasts as long as its busiest rank needs for its products, its reads or its messages.
 
-use std::{collections::HashMap, ops::Range};
+use std::ops::Range;
 
 use moe_core::{NONE, Result};
 use moe_models::{
@@ -107,9 +107,10 @@ impl Forecast<'_> {
                     spec.layer_params(layer).into_iter().partition(RoutedExperts::holds);
                 let deal = self.placement.deal(layer, routed.first().map_or(0, |param| param.count), mesh.experts);
                 let expert: u64 = routed.iter().map(|param| storage.matrix_bytes(param)).sum();
+                let other: u64 = others.iter().map(bytes).sum();
                 for (member, holding) in team.iter_mut().enumerate() {
                     holding.expert_bytes += deal.0[member / mesh.tensor].len() as u64 * expert / mesh.tensor as u64;
-                    holding.other_bytes += others.iter().map(bytes).sum::<u64>();
+                    holding.other_bytes += other;
                 }
             }
         }
@@ -189,12 +190,7 @@ impl Forecast<'_> {
         // A row goes with its slot in the cache, which plain keys and values share.
         let slots = if matches!(mixer, MixerSpec::Attention(_)) { 1 } else { memories.len() };
         let row = slots + memories.into_iter().map(values).sum::<usize>();
-        let team = first_rank..first_rank + shares.len();
-        let to_all = |(from, rows): (usize, &Vec<usize>)| {
-            let values = rows.len() * row;
-            team.clone().map(move |to| (from, to, values))
-        };
-        seconds + self.exchange(team.clone().zip(shares).filter(|(_, rows)| !rows.is_empty()).flat_map(to_all), cost)
+        seconds + self.broadcast(first_rank, &Vec::from_iter(shares.iter().map(|rows| rows.len() * row)), cost)
     }
 
     /// A layer's dispatch.
@@ -208,22 +204,23 @@ impl Forecast<'_> {
     ) -> Result<f64> {
         let (Self { spec, mesh, .. }, moe) = (*self, self.spec.layers[layer].moe().expect("it has experts"));
         let homes = Homes::new(&self.placement.deal(layer, moe.experts, mesh.experts), moe.experts)?;
-        let (mut trips, mut edges_by_slot) = (Vec::new(), HashMap::<u32, usize>::new());
+        let (mut trips, mut edges_by_slot) = (Vec::new(), vec![0; homes.slots_of(mesh.experts - 1).end]);
         for (from, rows) in (first_rank..).zip(shares) {
             let slots =
                 |&row: &usize| edges(row).iter().map(|&expert| homes.slot(expert, || row as u32)).collect::<Vec<_>>();
             let slots: Vec<_> = rows.iter().flat_map(slots).collect();
-            slots.iter().filter(|&&slot| slot != NONE).for_each(|&slot| *edges_by_slot.entry(slot).or_default() += 1);
-            for (shard, visitors) in homes.visitors(&slots, moe.selection.k).iter().enumerate() {
-                let holders =
-                    (first_rank + shard * mesh.tensor..).take(if visitors.is_empty() { 0 } else { mesh.tensor });
-                trips.extend(holders.map(|to| (from, to, visitors.len())));
+            slots.iter().filter(|&&slot| slot != NONE).for_each(|&slot| edges_by_slot[slot as usize] += 1);
+            let mut visited: Vec<_> = homes.visits(&slots, moe.selection.k).map(|(_, shard)| shard).collect();
+            visited.sort_unstable();
+            for visits in visited.chunk_by(PartialEq::eq) {
+                let holders = (first_rank + visits[0] * mesh.tensor..).take(mesh.tensor);
+                trips.extend(holders.map(|to| (from, to, visits.len())));
             }
         }
         let expert = Work::of(&spec.layer_params(layer), self.storage, |param| RoutedExperts::holds(param).into());
         let seconds_of = |shard| {
-            let busy: Vec<_> = homes.slots_of(shard).filter_map(|slot| edges_by_slot.get(&(slot as u32))).collect();
-            self.compute(expert, busy.iter().copied().sum(), busy.len()) / mesh.tensor as f64
+            let edges = edges_by_slot[homes.slots_of(shard)].iter();
+            self.compute(expert, edges.clone().sum(), edges.filter(|&&edges| edges > 0).count()) / mesh.tensor as f64
         };
         let out = trips.iter().map(|&(from, to, rows)| (from, to, rows * (spec.width + moe.selection.k)));
         let back = trips.iter().map(|&(from, to, rows)| (to, from, rows * spec.width));
@@ -234,23 +231,49 @@ impl Forecast<'_> {
 
     /// Counts `messages`, each from a rank, to a rank, and of some values. Returns their seconds.
     fn exchange(&self, messages: impl Iterator<Item = (usize, usize, usize)>, cost: &mut StepCost) -> f64 {
-        let Cluster { ranks_per_node, link_bandwidth, network_bandwidth, latency, .. } = self.cluster;
-        // For each rank, the seconds that it sends and those that it receives, on its link and on its network.
-        let mut busy = vec![[0.0; 4]; self.mesh.ranks()];
+        let (node, mut ports) = (|rank| rank / self.cluster.ranks_per_node, vec![Ports::default(); self.mesh.ranks()]);
         for (from, to, values) in messages.filter(|(from, to, _)| from != to) {
-            let (total, bandwidth, port) = match from / ranks_per_node == to / ranks_per_node {
-                true => (&mut cost.bytes_within_nodes, link_bandwidth, 0),
-                false => (&mut cost.bytes_between_nodes, network_bandwidth, 2),
-            };
-            let bytes = (values * VALUE_BYTES) as f64;
-            *total += bytes;
-            busy[from][port] += bytes / bandwidth;
-            busy[to][port + 1] += bytes / bandwidth;
+            let medium = usize::from(node(from) != node(to));
+            ports[from].sent[medium] += values;
+            ports[to].received[medium] += values;
         }
-        let seconds = if busy.len() == 1 { 0.0 } else { latency + busy.into_iter().flatten().fold(0.0, f64::max) };
+        self.count(&ports, cost)
+    }
+
+    /// The same where each of some consecutive ranks sends its `values` to all the others.
+    fn broadcast(&self, first_rank: usize, values: &[usize], cost: &mut StepCost) -> f64 {
+        let (per_node, all) = (self.cluster.ranks_per_node, values.iter().sum::<usize>());
+        let (first, others) = values.split_at(values.len().min(per_node - first_rank % per_node));
+        let of_node = |near: &'_ [usize]| {
+            let (sum, counts) = (near.iter().sum::<usize>(), [near.len() - 1, values.len() - near.len()]);
+            let of_rank =
+                |own: &usize| Ports { sent: counts.map(|count| count * own), received: [sum - own, all - sum] };
+            Vec::from_iter(near.iter().map(of_rank))
+        };
+        self.count(&Vec::from_iter([first].into_iter().chain(others.chunks(per_node)).flat_map(of_node)), cost)
+    }
+
+    fn count(&self, ports: &[Ports], cost: &mut StepCost) -> f64 {
+        let Cluster { link_bandwidth, network_bandwidth, latency, .. } = self.cluster;
+        let (bytes, mut longest) = (|values: usize| (values * VALUE_BYTES) as f64, 0.0_f64);
+        for Ports { sent, received } in ports {
+            cost.bytes_within_nodes += bytes(sent[0]);
+            cost.bytes_between_nodes += bytes(sent[1]);
+            for (medium, bandwidth) in [link_bandwidth, network_bandwidth].into_iter().enumerate() {
+                longest = longest.max(bytes(sent[medium].max(received[medium])) / bandwidth);
+            }
+        }
+        let seconds = if self.mesh.ranks() == 1 { 0.0 } else { latency + longest };
         cost.exchange_seconds += seconds;
         seconds
     }
+}
+
+/// One rank's values in an exchange: within its node, and between nodes.
+#[derive(Clone, Copy, Default)]
+struct Ports {
+    sent: [usize; 2],
+    received: [usize; 2],
 }
 
 fn most_rows(shares: &[Vec<usize>]) -> usize {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use moe_core::{
-    Bank, Cx, Error, Expert, Fabric, HostMatrix,
+    Bank, Cx, Error, Expert, Fabric,
     expert::{Glu, Mlp},
 };
 use moe_models::{
@@ -12,7 +12,12 @@ use moe_models::{
     spec::{Hidden, Part, Projection, Term},
 };
 
-use crate::{AllToAll, Mesh, Placement, Ranks, Team, mesh::share, slice, text_digest};
+use crate::{
+    AllToAll, Mesh, Placement, Ranks, Team,
+    mesh::share,
+    own_experts::{self, Held},
+    slice, text_digest,
+};
 
 /// All that a rank knows of its job.
 #[derive(Clone)]
@@ -62,10 +67,25 @@ impl Job {
         Team { ranks: self.ranks.only(self.ranks_of(self.place()[0])), fabric: self.fabric.clone() }
     }
 
+    /// Deals [by their gates](Placement::by_gates) the layers that its placement does not list. Every rank must call it.
+    pub fn place_by_gates(&mut self, spec: &ModelSpec, source: &dyn WeightSource) -> Result<()> {
+        // Each layer is dealt by one rank, so that machines which round differently cannot disagree.
+        let mine = (self.ranks.me()..spec.layers.len()).step_by(self.ranks.size());
+        let unlisted = mine.filter(|layer| !self.placement.0.contains_key(layer));
+        let dealt = Placement::by_gates(spec, source, unlisted, self.mesh.experts)?;
+        for theirs in self.ranks.gather(dealt.to_json().as_bytes())? {
+            for (layer, deal) in Placement::from_json(&String::from_utf8_lossy(&theirs))?.0 {
+                self.placement.0.entry(layer).or_insert(deal);
+            }
+        }
+        Ok(())
+    }
+
     /// Loads this rank's layers with only its own experts. Every rank of the job must call it.
     pub fn load(&self, cx: &Cx, spec: &ModelSpec, source: &dyn WeightSource) -> Result<Model> {
         self.assemble(cx, spec, source, |routed, held| match self.mesh.tensor {
-            1 => routed.bank(cx, source, held),
+            1 if held.len() == routed.slots => routed.bank(cx, source, held),
+            1 => own_experts::read(cx, source, routed, held),
             _ => self.slice_of(cx, spec, source, routed, held),
         })
     }
@@ -137,7 +157,7 @@ impl Job {
         let mine = share(units, self.mesh.tensor, index);
         let mine = mine.start * unit..network.inner.min(mine.end * unit);
 
-        let (mut narrow, mut sliced) = (routed.clone(), Sliced(HashMap::new()));
+        let (mut narrow, mut sliced) = (routed.clone(), Held::default());
         narrow.params.clear();
         for (mut param, all) in whole {
             let mut ranges = param.shape.map(|len| 0..len);
@@ -166,13 +186,5 @@ fn hidden_axis(param: &Param) -> Option<usize> {
         (false, Term::Weight) => Some(0),
         (false, Term::Bias) | (true, Term::Weight) => Some(1),
         (true, Term::Bias) => None,
-    }
-}
-
-struct Sliced(HashMap<moe_models::spec::ParamId, Vec<HostMatrix>>);
-
-impl WeightSource for Sliced {
-    fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
-        Ok(self.0.get(&param.id).cloned().unwrap_or_default())
     }
 }

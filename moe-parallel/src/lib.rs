@@ -27,6 +27,7 @@
 //!
 //! Without any ranks, a [`Survey`] of a routing trace gives a [`Placement`], and a [`Forecast`] predicts its steps.
 
+mod crossing;
 mod digest;
 mod dispatcher;
 mod forecast;
@@ -35,6 +36,7 @@ mod job;
 mod mesh;
 mod mpi;
 mod network;
+mod own_experts;
 mod pass;
 mod placement;
 mod ranks;

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
 use moe_engine::trace::TraceReader;
-use moe_models::{ModelSpec, NewFile, checkpoint};
+use moe_models::{Checkpoint, ModelSpec, NewFile, Progress, checkpoint};
 use moe_parallel::{Axes, Cluster, Forecast, Holding, Mesh, Placement, Room, StepCost, Survey};
 use serde_json::{Value, json};
 
@@ -151,7 +151,8 @@ impl Plan {
                 decode: forecast.steps(&survey.batches(self.streams), self.streams)?,
             })
         };
-        let (before, after) = rayon::join(|| judge(&Placement::default()), || judge(&planned));
+        let by_gates = self.by_gates(spec, mesh)?;
+        let (before, after) = rayon::join(|| judge(&by_gates), || judge(&planned));
         let outcomes = [before?, after?];
         self.out.as_deref().map(|path| write(path, &planned)).transpose()?;
 
@@ -164,6 +165,7 @@ impl Plan {
                 "groups_on_nodes": room.keeps_groups(),
                 "cluster": cluster,
                 "kv_bytes_per_token": kv_bytes,
+                "before_is_by_gates": !by_gates.0.is_empty(),
                 "before": outcomes[0].to_json(),
                 "after": outcomes[1].to_json(),
             }))?);
@@ -183,7 +185,19 @@ impl Plan {
             ("cache", format!("{} per token at {} on each rank", DecimalBytes(kv_bytes), spelling(&self.kv))),
         ])?;
         show_line("")?;
-        self.compare(&outcomes)
+        self.compare(if by_gates.0.is_empty() { "in consecutive runs" } else { "by their gates" }, &outcomes)
+    }
+
+    /// What a job does without a plan, as far as can be told without downloading weights. Only a trace can judge it.
+    fn by_gates(&self, spec: &ModelSpec, mesh: Mesh) -> Result<Placement> {
+        let open = |model: &str| match Path::new(model).exists() {
+            true => Checkpoint::open(model, &Progress::default()),
+            false => Checkpoint::open_folder(&checkpoint::tokenizer_folder(model, &Progress::default())?),
+        };
+        let Some(Ok(checkpoint)) = self.trace.as_ref().map(|_| open(&self.model)) else {
+            return Ok(Placement::default());
+        };
+        Ok(Placement::by_gates(spec, &*checkpoint.weights, 0..spec.layers.len(), mesh.experts)?)
     }
 
     fn room(&self, spec: &ModelSpec, survey: &Survey, mesh: Mesh) -> Room {
@@ -198,8 +212,8 @@ impl Plan {
         }
     }
 
-    fn compare(&self, outcomes: &[Outcome; 2]) -> Result<()> {
-        let mut rows = vec![(String::new(), format!("{:28}as planned", "in consecutive runs"))];
+    fn compare(&self, before: &str, outcomes: &[Outcome; 2]) -> Result<()> {
+        let mut rows = vec![(String::new(), format!("{before:28}as planned"))];
         let mut row = |label: String, cell: &dyn Fn(&Outcome) -> String| {
             rows.push((label, format!("{:28}{}", cell(&outcomes[0]), cell(&outcomes[1]))));
         };

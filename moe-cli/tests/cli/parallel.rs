@@ -14,20 +14,6 @@ use crate::{CHAT_MODEL, Cli, failure, fixture, parse, stdout};
 
 const TOLERANCE: f64 = 2e-4;
 const PROGRAM: &str = env!("CARGO_BIN_EXE_moe-cli");
-/// Ranks may outnumber the cores, yield when they wait, and talk through shared memory and loopback only.
-const SETTINGS: [(&str, &str); 10] = [
-    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
-    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
-    ("OMPI_MCA_mpi_yield_when_idle", "1"),
-    ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
-    ("OMPI_MCA_pml", "ob1"),
-    ("OMPI_MCA_btl", "self,vader"),
-    ("OMPI_MCA_oob_tcp_if_include", "lo"),
-    // Turns a hang into a failure.
-    ("MPIEXEC_TIMEOUT", "240"),
-];
 
 /// Whether Open MPI is installed. Under CI it must be.
 pub fn has_mpi() -> bool {
@@ -49,7 +35,7 @@ impl Cli {
             };
         }
         // Concurrent launchers race to make the same folder.
-        command.envs(SETTINGS).env("TMPDIR", self.path("")).current_dir(fixture(""));
+        command.envs(moe_testing::MPI_SETTINGS).env("TMPDIR", self.path("")).current_dir(fixture(""));
         command.stdin(std::process::Stdio::null());
         command
     }
@@ -276,8 +262,12 @@ fn a_plan_evens_the_load_and_a_job_follows_it() {
     let [seen, unseen, placement] = ["seen.npy", "unseen.npy", "placement.json"].map(|name| cli.path(name));
     skewed_trace(&seen, 0);
     skewed_trace(&unseen, 3);
-    let words = "plan mixtral --ranks 3 --ranks-per-node 2 --slots 2 --prompt-tokens 90 --streams 9 --trace";
-    let more: [&dyn AsRef<std::ffi::OsStr>; 5] = [&seen, &"--held-out", &unseen, &"-o", &placement];
+    // Without the weights, the plan is compared with consecutive runs.
+    let config = cli.file("config.json", fs::read(fixture("mixtral").join("config.json")).unwrap());
+    let words = "plan --ranks 3 --ranks-per-node 2 --slots 2 --prompt-tokens 90 --streams 9 --trace";
+    assert_eq!(cli.json(words, &[&seen, &"mixtral"])["before_is_by_gates"], true);
+    let more: [&dyn AsRef<std::ffi::OsStr>; 6] =
+        [&seen, &config.parent().unwrap(), &"--held-out", &unseen, &"-o", &placement];
     // Loads are 90, 30, 15 and 15. In runs, rank 0 has 120 of them; three copies of the first leave at most 30 + 30.
     let plan = cli.json(words, &more);
     assert_eq!([&plan["before"]["imbalance"], &plan["after"]["imbalance"]], [2.4, 1.2]);

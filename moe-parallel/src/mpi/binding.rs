@@ -193,6 +193,11 @@ impl Session {
 
     /// Lets MPI make progress, and returns the words that were sent and received once all requests have ended.
     pub fn poll(&self, posted: &mut Posted) -> Result<Option<[Vec<u32>; 2]>> {
+        Ok(self.has_ended(posted)?.then(|| std::mem::take(&mut posted.words)))
+    }
+
+    /// The same, but it leaves the words where they are.
+    pub fn has_ended(&self, posted: &mut Posted) -> Result<bool> {
         self.with(|mpi| {
             while let Some(Request { handle, rank, expected }) = posted.requests.last_mut() {
                 let (mut is_done, mut status, mut len) = (0, Status::default(), 0);
@@ -201,7 +206,7 @@ impl Session {
                     (mpi.test)(handle, &mut is_done, &mut status)
                 })?;
                 if is_done == 0 {
-                    return Ok(None);
+                    return Ok(false);
                 }
                 if let Some(expected) = *expected {
                     // SAFETY: the status is that of a receive that has ended.
@@ -214,7 +219,7 @@ impl Session {
                 }
                 posted.requests.pop();
             }
-            Ok(Some(std::mem::take(&mut posted.words)))
+            Ok(true)
         })
     }
 

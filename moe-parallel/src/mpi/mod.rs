@@ -1,21 +1,23 @@
 //! The [`Network`] of a job that an MPI launcher started.
 
 mod binding;
+mod courier;
 mod watch;
 
 use std::{
     fmt::Display,
     io::{self, Write},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
 use binding::{Posted, Session};
+use courier::Courier;
 use moe_core::Result;
 use watch::Watch;
 
-use crate::{Completion, Messages, Network};
+use crate::{Completion, Messages, Network, dispatcher::lock};
 
 const DATA_TAG: i32 = 0;
 /// Longer messages may need both ends to keep polling.
@@ -28,6 +30,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 pub struct Mpi {
     session: Arc<Session>,
     watch: Mutex<Option<Watch>>,
+    courier: Courier,
 }
 
 impl Mpi {
@@ -37,12 +40,12 @@ impl Mpi {
     pub fn join(timeout: Duration) -> Result<Arc<Self>> {
         let session = Arc::new(Session::start()?);
         let watch = Mutex::new(Some(Watch::start(session.clone(), timeout)?));
-        Ok(Arc::new(Self { session, watch }))
+        Ok(Arc::new(Self { courier: Courier::start(session.clone())?, session, watch }))
     }
 
     /// Waits for all ranks to call this, and ends MPI. A process that exits without it fails the job.
     pub fn leave(&self) -> Result<()> {
-        if let Some(watch) = self.watch.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(watch) = lock(&self.watch).take() {
             // Ranks watch each other until the slowest is done.
             let others = || (0..self.size()).map(|rank| (rank, rank..rank + 1)).collect();
             let [out, into] = [(); 2].map(|()| Messages { words: vec![0; self.size()], places: others() });
@@ -67,9 +70,16 @@ impl Network for Mpi {
     }
 
     fn start(&self, out: Messages, into: Messages) -> Result<Completion> {
-        let may_sleep = out.places.iter().chain(&into.places).all(|(_, place)| place.len() <= SHORT_WORDS);
+        let is_short = out.places.iter().chain(&into.places).all(|(_, place)| place.len() <= SHORT_WORDS);
         let (session, posted) = (self.session.clone(), self.session.post(DATA_TAG, out, into)?);
-        Ok(Box::new(move || wait(&session, posted, may_sleep)))
+        let posted = Arc::new(Mutex::new(Some(posted)));
+        if !is_short {
+            self.courier.attend(posted.clone());
+        }
+        Ok(Box::new(move || {
+            let posted = lock(&posted).take().expect("an exchange ends once");
+            wait(&session, posted, is_short)
+        }))
     }
 
     fn abort(&self, problem: &dyn Display, status: u8) -> ! {

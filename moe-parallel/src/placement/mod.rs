@@ -1,5 +1,6 @@
 //! Which shard holds which experts.
 
+mod gates;
 mod pack;
 
 use std::{collections::BTreeMap, ops::Range};
@@ -143,16 +144,14 @@ impl Homes {
         self.slots_of_shard[shard].clone()
     }
 
-    /// For each shard, the tokens that need it. `slots` has `k` for each token.
-    pub fn visitors(&self, slots: &[u32], k: usize) -> Vec<Vec<u32>> {
-        let mut visitors = vec![Vec::new(); self.shards()];
-        for (token, slots) in (0..).zip(slots.chunks(k)) {
-            for &shard in slots.iter().filter_map(|&slot| self.shard_of_slot.get(slot as usize)) {
-                if visitors[shard].last() != Some(&token) {
-                    visitors[shard].push(token);
-                }
-            }
-        }
-        visitors
+    /// Each token in turn, with each shard that it needs. `slots` has `k` for each token.
+    pub fn visits(&self, slots: &[u32], k: usize) -> impl Iterator<Item = (u32, usize)> {
+        (0..).zip(slots.chunks(k)).flat_map(move |(token, slots)| {
+            let shards = slots.iter().filter_map(|&slot| self.shard_of_slot.get(slot as usize));
+            let numbered = shards.clone().enumerate();
+            let is_first =
+                move |&(place, shard): &(usize, &usize)| shards.clone().take(place).all(|other| other != shard);
+            numbered.filter(is_first).map(move |(_, &shard)| (token, shard))
+        })
     }
 }

@@ -3,6 +3,8 @@
 //! A greedy start is improved by local search. The search weighs several samples of the load, such as the parts of a
 //! text, so it prefers deals that stay even as the text changes to one that is even only in sum.
 
+use std::{cmp::Reverse, collections::BinaryHeap};
+
 use moe_core::{Error, Result};
 
 use super::Deal;
@@ -10,6 +12,10 @@ use crate::mesh::share;
 
 /// The search ends sooner when no move helps.
 const MAX_ROUNDS: usize = 24;
+/// The loads that each kind of move may weigh in a round. Small jobs stay below it, and so try every move.
+const EFFORT: usize = 1 << 18;
+/// What looking at a bin costs besides, counted in loads.
+const BIN_EFFORT: usize = 32;
 /// A move must gain this share of the cost, so that rounding cannot make it go round in circles.
 const LEAST_GAIN: f64 = 1e-9;
 
@@ -82,6 +88,18 @@ fn cost(load: f64) -> f64 {
     load.powi(8)
 }
 
+fn cost_of(weight: &[f64]) -> f64 {
+    weight.iter().copied().map(cost).sum()
+}
+
+/// The sum over samples of the heaviest bin's load.
+fn peak_of(weights: &[Vec<f64>]) -> f64 {
+    (0..weights[0].len()).map(|sample| weights.iter().map(|weight| weight[sample]).fold(0.0, f64::max)).sum()
+}
+
+/// A bin, and a slot in it.
+type Place = (usize, usize);
+
 #[derive(Clone)]
 struct Packing<'a> {
     loads: &'a [Vec<f64>],
@@ -94,24 +112,32 @@ impl<'a> Packing<'a> {
     fn greedy(loads: &'a [Vec<f64>], count: usize, slots: usize) -> Self {
         let (totals, mut copies) =
             (Vec::from_iter(loads.iter().map(|load| load.iter().sum::<f64>())), vec![1; loads.len()]);
-        let heavier = |copies: &[usize], a: usize, b: usize| {
-            (totals[b] / copies[b] as f64).total_cmp(&(totals[a] / copies[a] as f64))
-        };
+        // Floats that are not negative have the order of their bits.
+        let heaviness = |item: usize, copies: usize| (totals[item] / copies as f64).to_bits();
+        let mut hottest = BinaryHeap::from_iter((0..loads.len()).map(|item| (heaviness(item, 1), Reverse(item))));
         for _ in loads.len()..slots {
-            let hottest = (0..loads.len()).filter(|&item| copies[item] < count).min_by(|&a, &b| heavier(&copies, a, b));
-            copies[hottest.expect("the slots are at most one of each item in each bin")] += 1;
+            let (_, Reverse(item)) = hottest.pop().expect("the slots are at most one of each item in each bin");
+            copies[item] += 1;
+            hottest.extend((copies[item] < count).then(|| (heaviness(item, copies[item]), Reverse(item))));
         }
-        let mut order: Vec<_> = (0..loads.len()).flat_map(|item| std::iter::repeat_n(item, copies[item])).collect();
-        order.sort_by(|&a, &b| heavier(&copies, a, b));
-        let (mut bins, mut weights) = (vec![Vec::new(); count], vec![0.0_f64; count]);
+        let mut order = Vec::from_iter(0..loads.len());
+        order.sort_by_key(|&item| Reverse(heaviness(item, copies[item])));
+        let room = |bin| share(slots, count, bin).len();
+        let mut open = BinaryHeap::from_iter((0..count).filter(|&bin| room(bin) > 0).map(|bin| Reverse((0, bin))));
+        let mut bins = vec![Vec::new(); count];
         for item in order {
-            let open = (0..count).filter(|&bin| bins[bin].len() < share(slots, count, bin).len());
-            // A second copy in one bin relieves nobody, so it comes last.
-            let has = |bin: usize| bins[bin].contains(&item);
-            let bin = open.min_by(|&a, &b| has(a).cmp(&has(b)).then(weights[a].total_cmp(&weights[b])));
-            let bin = bin.expect("there are as many slots as copies");
-            bins[bin].push(item);
-            weights[bin] += totals[item] / copies[item] as f64;
+            // A second copy in one bin relieves nobody, so bins that have one come back only when no other is open.
+            let mut served = Vec::new();
+            for _ in 0..copies[item] {
+                if open.is_empty() {
+                    open.extend(served.drain(..));
+                }
+                let Reverse((weight, bin)) = open.pop().expect("there are as many slots as copies");
+                bins[bin].push(item);
+                let weight = f64::from_bits(weight) + totals[item] / copies[item] as f64;
+                served.extend((bins[bin].len() < room(bin)).then_some(Reverse((weight.to_bits(), bin))));
+            }
+            open.extend(served);
         }
         Self { loads, copies, bins }
     }
@@ -131,30 +157,34 @@ impl<'a> Packing<'a> {
         sums
     }
 
-    fn cost_of(&self, bin: usize) -> f64 {
-        self.weight(bin).into_iter().map(cost).sum()
+    /// Every bin's weight, and the bins from the costliest down.
+    fn survey(&self) -> (Vec<Vec<f64>>, Vec<usize>) {
+        let (weights, mut order) = (self.weights(), Vec::from_iter(0..self.bins.len()));
+        order.sort_by_cached_key(|&bin| Reverse(cost_of(&weights[bin]).to_bits()));
+        (weights, order)
     }
 
-    /// The cost of all bins, and the sum over samples of the heaviest one's load.
-    fn score(&self) -> [f64; 2] {
-        let weights: Vec<_> = (0..self.bins.len()).map(|bin| self.weight(bin)).collect();
-        let peak = |sample: usize| weights.iter().map(|weight| weight[sample]).fold(0.0, f64::max);
-        [weights.iter().flatten().copied().map(cost).sum(), (0..self.loads[0].len()).map(peak).sum()]
+    fn weights(&self) -> Vec<Vec<f64>> {
+        (0..self.bins.len()).map(|bin| self.weight(bin)).collect()
     }
 
     /// Makes the best swap between each two bins, if it helps. Returns whether any did.
     fn swap_items(&mut self) -> bool {
-        let (mut weights, mut has_helped) = (Vec::from_iter((0..self.bins.len()).map(|bin| self.weight(bin))), false);
-        for (a, b) in (0..self.bins.len()).flat_map(|b| (0..b).map(move |a| (a, b))) {
-            if self.bins[a].len() + self.bins[b].len() <= 2 {
-                continue;
-            }
+        let (count, most) = (self.bins.len(), self.bins[0].len());
+        if most < 2 {
+            return false;
+        }
+        let ((mut weights, order), mut has_helped) = (self.survey(), false);
+        // Costly bins meet light ones first, in case the effort does not reach all pairs.
+        let turns = (0..count).flat_map(|turn| (0..count).map(move |a| (a, (2 * count - 1 - a - turn) % count)));
+        let pairs = turns.filter(|(a, b)| a < b).map(|(a, b)| (order[a], order[b]));
+        for (a, b) in pairs.take(EFFORT.div_ceil(most * most * self.loads[0].len() + BIN_EFFORT)) {
             let movable = |from: usize, to: usize| {
                 let (items, there) = (self.bins[from].iter().copied().enumerate(), &self.bins[to]);
                 items.filter(|(_, item)| !there.contains(item)).collect::<Vec<_>>()
             };
             let (ours, theirs) = (movable(a, b), movable(b, a));
-            let before: f64 = weights[a].iter().chain(&weights[b]).copied().map(cost).sum();
+            let before = cost_of(&weights[a]) + cost_of(&weights[b]);
             let (mut least, mut best) = (before * (1.0 - LEAST_GAIN), None);
             for (&(here, given), &(there, taken)) in ours.iter().flat_map(|ours| theirs.iter().map(move |t| (ours, t)))
             {
@@ -175,24 +205,50 @@ impl<'a> Packing<'a> {
 
     /// Gives a spare copy's slot to an item of the costliest bin, if some such move helps and raises no peak.
     fn move_copies(&mut self) -> bool {
-        let costs: Vec<_> = (0..self.bins.len()).map(|bin| self.cost_of(bin)).collect();
-        let worst = (0..costs.len()).max_by(|&a, &b| costs[a].total_cmp(&costs[b])).expect("there is a bin");
-        let ([before, peak], mut best) = (self.score(), None);
-        let mut least = before * (1.0 - LEAST_GAIN);
+        let ((weights, order), mut places) = (self.survey(), vec![Vec::new(); self.loads.len()]);
         for (bin, held) in self.bins.iter().enumerate() {
-            for (place, &spare) in held.iter().enumerate().filter(|(_, item)| self.copies[**item] > 1) {
-                for &hot in self.bins[worst].iter().filter(|item| !held.contains(item)) {
-                    let mut trial = self.clone();
-                    trial.bins[bin][place] = hot;
-                    trial.copies[hot] += 1;
-                    trial.copies[spare] -= 1;
-                    let [after, new_peak] = trial.score();
-                    if after < least && new_peak <= peak {
-                        (least, best) = (after, Some(trial));
-                    }
-                }
-            }
+            held.iter().enumerate().for_each(|(place, &item)| places[item].push((bin, place)));
         }
-        best.map(|best| *self = best).is_some()
+        let tries = EFFORT.div_ceil(self.copies.iter().sum::<usize>() * self.loads[0].len() + BIN_EFFORT * order.len());
+        let hot = self.bins[order[0]].iter().take(tries);
+        let mut moves: Vec<_> = hot.flat_map(|&hot| self.moves_for(hot, &places, weights.clone())).collect();
+        let least_gain = LEAST_GAIN * weights.iter().map(|weight| cost_of(weight)).sum::<f64>();
+        moves.retain(|(change, ..)| *change < -least_gain);
+        moves.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let peak = peak_of(&weights);
+        let mut trials = moves.into_iter().take(tries).map(|(_, hot, (bin, place))| {
+            let mut trial = self.clone();
+            trial.copies[std::mem::replace(&mut trial.bins[bin][place], hot)] -= 1;
+            trial.copies[hot] += 1;
+            trial
+        });
+        trials.find(|trial| peak_of(&trial.weights()) <= peak).map(|best| *self = best).is_some()
+    }
+
+    /// Each place that could take one more copy of `hot`, after what that does to the cost. `places` is by item.
+    fn moves_for(&self, hot: usize, places: &[Vec<Place>], mut weights: Vec<Vec<f64>>) -> Vec<(f64, usize, Place)> {
+        // Changes the size of an item's copies, as if they had been `from` and were now `to`. Returns the added cost.
+        let resize = |weights: &mut [Vec<f64>], item: usize, [from, to]: [usize; 2]| -> f64 {
+            let growth = (to as f64).recip() - (from as f64).recip();
+            let grow = |&(bin, _): &Place| {
+                let before = cost_of(&weights[bin]);
+                weights[bin].iter_mut().zip(&self.loads[item]).for_each(|(sum, load)| *sum += growth * load);
+                cost_of(&weights[bin]) - before
+            };
+            places[item].iter().map(grow).sum()
+        };
+        let (more, mut moves) = (self.copies[hot] + 1, Vec::new());
+        let relief = resize(&mut weights, hot, [more - 1, more]);
+        for (spare, &copies) in self.copies.iter().enumerate().filter(|&(item, &copies)| copies > 1 && item != hot) {
+            let burden = resize(&mut weights, spare, [copies, copies - 1]);
+            for &(bin, place) in places[spare].iter().filter(|(bin, _)| !self.bins[*bin].contains(&hot)) {
+                let loads = weights[bin].iter().zip(&self.loads[hot]).zip(&self.loads[spare]);
+                let after =
+                    loads.map(|((sum, hot), spare)| cost(sum + hot / more as f64 - spare / (copies - 1) as f64));
+                moves.push((relief + burden + after.sum::<f64>() - cost_of(&weights[bin]), hot, (bin, place)));
+            }
+            resize(&mut weights, spare, [copies - 1, copies]);
+        }
+        moves
     }
 }

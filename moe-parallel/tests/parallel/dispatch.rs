@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering},
     },
     thread,
@@ -10,8 +10,8 @@ use std::{
 };
 
 use moe_core::{
-    Arrival, Bank, Cx, Dense, Device, Expert, Fabric, MoeLayer, NONE, ParamSpec, Parcel, Result, RouteInput, Router,
-    Routing, Scope, Seed, Tensor, Tokens, op::Groups,
+    Arrival, Backend, Bank, CheckedOp, Cx, Dense, Device, Expert, Fabric, MoeLayer, NONE, Op, ParamSpec, Parcel,
+    Result, RouteInput, Router, Routing, Scope, Seed, Tensor, Tokens, Wrapper, op::Groups,
 };
 use moe_parallel::{AllToAll, Deal, Ranks, Staged, Team};
 
@@ -152,14 +152,66 @@ fn the_shared_expert_is_added_once_and_not_scaled() {
     }
 }
 
+/// Notes what a rank does, in order. Its products are told apart by their rows.
+#[derive(Clone)]
+struct Diary {
+    device: Device,
+    fabric: Arc<dyn Fabric>,
+    events: Arc<Mutex<Vec<String>>>,
+}
+
+impl Wrapper for Diary {
+    fn inner(&self) -> &dyn Backend {
+        &*self.device
+    }
+
+    fn run(&self, op: &CheckedOp) -> Result<()> {
+        if let Op::MatMul(product) = &**op {
+            self.events.lock().unwrap().push(format!("multiply {}", product.x.rows()));
+        }
+        self.device.run(op)
+    }
+}
+
+impl Fabric for Diary {
+    fn start(&self, sends: &[Parcel], receives: &[Parcel]) -> Result<Arrival> {
+        let (arrive, events) = (self.fabric.start(sends, receives)?, self.events.clone());
+        events.lock().unwrap().push("send".into());
+        Ok(Box::new(move || arrive().map(|()| events.lock().unwrap().push("wait".into()))))
+    }
+}
+
+#[test]
+fn own_tokens_are_served_while_the_others_come_and_shared_experts_while_the_sums_return() {
+    for (tokens, expected) in [
+        ([400, 500], "send, multiply 800, wait, multiply 1000, send, multiply 400, wait"),
+        ([1, 0], "send, multiply 2, wait, send, multiply 1, wait"),
+        // Too few to pay for reading the weights twice.
+        ([40, 50], "send, wait, multiply 180, send, multiply 40, wait"),
+    ] {
+        let events = on_ranks(2, |ranks, device| {
+            let (x, rank) = (vec![1.0; tokens[ranks.me()]], Rank::new(ranks, device.clone()));
+            let diary = Arc::new(Diary { device, fabric: rank.team.fabric.clone(), events: Arc::default() });
+            let rank = Rank { cx: Cx::new(diary.clone()), team: Team { fabric: diary.clone(), ..rank.team }, ..rank };
+            let shared = vec![Dense { expert: Arc::new(Times), bank: bank(&rank.cx, &[100.0]).unwrap(), gate: None }];
+            let layer = rank.layer(rank.dispatcher(&[1.0, 10.0]).0.with_shared(shared), 2, &[(0, 2.0), (1, 3.0)]);
+            assert_eq!(rank.run(&layer, &x), vec![132.0; x.len()]);
+            diary.events.lock().unwrap().join(", ")
+        });
+        // At once, and then in the plan.
+        assert_eq!(events[0], [expected; 2].join(", "));
+    }
+}
+
 #[test]
 fn outputs_are_added_in_order_of_expert_whichever_rank_answers_first() {
-    for late in 0..3 {
+    // With 400 tokens, a rank serves its own apart.
+    for (late, tokens) in [(0, [1, 33, 0]), (1, [1, 33, 0]), (2, [1, 33, 0]), (0, [400; 3]), (2, [1, 400, 0])] {
         let outputs = on_ranks(3, |ranks, device| {
             thread::sleep(Duration::from_millis(if ranks.me() == late { 20 } else { 0 }));
-            let x = vec![1.0; [1, 33, 0][ranks.me()]];
+            let x = vec![1.0; tokens[ranks.me()]];
             Rank::new(ranks, device).mix(&[1e8, 1.0, -1e8], &[(0, 1.0), (2, 1.0), (1, 1.0)], &x)
         });
-        assert_eq!(outputs, [vec![0.0], vec![0.0; 33], vec![]]);
+        assert_eq!(outputs, tokens.map(|count| vec![0.0; count]));
     }
 }

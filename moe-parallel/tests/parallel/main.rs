@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod models;
+mod mpi;
 mod placement;
 mod training;
 

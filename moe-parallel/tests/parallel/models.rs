@@ -51,7 +51,8 @@ impl Case {
     }
 
     fn start(&self, ranks: Ranks, device: Device, fabric: Arc<dyn Fabric>) -> moe_engine::Result<Option<Runner>> {
-        let job = Job { ranks, fabric, mesh: self.mesh, placement: self.placement.clone() };
+        let mut job = Job { ranks, fabric, mesh: self.mesh, placement: self.placement.clone() };
+        job.place_by_gates(&self.checkpoint.spec, &*self.checkpoint.weights)?;
         Worker::load(job, device, &self.checkpoint.spec, &*self.checkpoint.weights, self.settings)?.start()
     }
 
@@ -196,7 +197,8 @@ fn traces_are_those_of_one_process_and_predict_the_traffic_exactly() {
         assert!(!rows[0].is_empty());
         assert_eq!(case.lead(|mut runner| routes(&mut runner, &text, outputs)).unwrap(), rows, "{name}");
 
-        let (Checkpoint { spec, storage, .. }, mesh, placement) = (&case.checkpoint, case.mesh, &case.placement);
+        let (Checkpoint { spec, storage, weights, .. }, mesh) = (&case.checkpoint, case.mesh);
+        let placement = &Placement::by_gates(spec, &**weights, 0..spec.layers.len(), mesh.experts).unwrap();
         let [flops, memory_bandwidth, link_bandwidth, network_bandwidth, latency] = [1.0; 5];
         let cluster =
             Cluster { ranks_per_node: 2, flops, memory_bandwidth, link_bandwidth, network_bandwidth, latency };

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use moe_models::{Config, family};
 use moe_parallel::{Axes, Deal, Placement, Room};
 use moe_testing::damage::{JsonDamage, seeded};
+use ndarray::Array2;
 use proptest::prelude::*;
 
 fn busiest(deal: &Deal, loads: &[f64]) -> f64 {
@@ -42,6 +43,28 @@ fn experts_that_are_busy_at_different_times_share_a_shard() {
     let samples = [vec![9.0, 1.0, 9.0, 1.0], vec![1.0, 9.0, 1.0, 9.0]];
     let deal = Deal::balanced(&samples, Room { shards: 2, slots: 4, nodes: 1, groups: 1 }).unwrap();
     assert_eq!(samples.map(|loads| deal.imbalance(&loads)), [1.0; 2]);
+}
+
+#[test]
+fn experts_with_like_gates_are_dealt_apart() {
+    // Three runs of like gates, whose lengths and common part must not matter.
+    let gate = |(expert, input)| if expert / 3 == input { 10.0 + expert as f32 } else { 0.0 } + 50.0;
+    let Deal(shards) = Deal::apart(Array2::from_shape_fn((9, 3), gate), 3);
+    let runs = |held: &Vec<usize>| Vec::from_iter(held.iter().map(|expert| expert / 3));
+    assert_eq!(Vec::from_iter(shards.iter().map(runs)), [[0, 1, 2]; 3]);
+    for useless in [0.0, f32::NAN, f32::INFINITY] {
+        assert_eq!(Deal::apart(Array2::from_elem((10, 3), useless), 4), Deal::even(10, 4));
+    }
+}
+
+#[test]
+fn thousands_of_shards_are_dealt_evenly() {
+    let loads = Vec::from_iter((1..=256).map(|rank| 1e4 / f64::from(rank)));
+    for (each, most) in [(1, 1.08), (4, 1.02)] {
+        let room = Room { shards: 2048, slots: 2048 * each, nodes: 1, groups: 1 };
+        let imbalance = Deal::balanced(std::slice::from_ref(&loads), room).unwrap().imbalance(&loads);
+        assert!(imbalance < most, "{imbalance}");
+    }
 }
 
 #[test]

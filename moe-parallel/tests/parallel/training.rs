@@ -41,6 +41,24 @@ fn idle_experts_get_zeros_and_the_gradient_does_not_grow_with_the_ranks() {
 }
 
 #[test]
+fn gradients_pass_through_tokens_that_are_served_at_home() {
+    for tokens in [[400, 500], [400, 3], [2, 0]] {
+        let results = on_ranks(2, |ranks, device| {
+            let (count, rank) = (tokens[ranks.me()], Rank::new(ranks, device));
+            let (cx, (dispatcher, bank)) = (&rank.cx, rank.dispatcher(&[1.0, 10.0]));
+            let (w, x) = (bank.unwrap().get("w").unwrap().weight.clone(), cx.filled(&[count, 1], 1.0).unwrap());
+            let (tape, layer) = (Tape::new(Keep::Needed), rank.layer(dispatcher, 2, &[(0, 2.0), (1, 3.0)]));
+            [&w, &x].into_iter().for_each(|tensor| tape.track(tensor));
+            let (y, _) = layer.forward(&tape.watch(cx), Tokens::new(&x)).unwrap();
+            let found = tape.backward(cx, [(y.clone(), cx.filled(y.shape(), 1.0).unwrap())]).unwrap();
+            [&w, &x].map(|tensor| cx.read::<f32>(&found.of(tensor).unwrap()).unwrap())
+        });
+        let all = (tokens[0] + tokens[1]) as f32;
+        assert_eq!(results, [[vec![2.0 * all], vec![32.0; tokens[0]]], [vec![3.0 * all], vec![32.0; tokens[1]]]]);
+    }
+}
+
+#[test]
 fn the_norm_counts_each_expert_and_each_copy_once() {
     let results = on_ranks(2, |ranks, device| {
         let (cx, [expert, part]) = (Cx::new(device.clone()), [[3.0_f32, 5.0], [4.0, 7.0]][ranks.me()]);
