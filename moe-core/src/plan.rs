@@ -1,16 +1,22 @@
 //! Recorded work, and the reuse of temporaries that keeps it small.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
     fmt,
+    ops::Range,
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
 use crate::{Buffer, CheckedOp, Cx, Replay, Result, Tensor};
 
-/// Buffers whose tensors are gone, by size. A backend's queue runs in order, so a later op may overwrite them.
+/// The memory that a context reuses.
 #[derive(Default)]
-pub(crate) struct Pool(Mutex<HashMap<usize, Vec<Buffer>>>);
+pub(crate) struct Pool {
+    /// Buffers whose tensors are gone, by size. A backend's queue runs in order, so a later op may overwrite them.
+    free: Mutex<HashMap<usize, Vec<Buffer>>>,
+    /// Constants that count through a range.
+    counts: Mutex<HashMap<Range<usize>, Tensor>>,
+}
 
 impl Pool {
     pub(crate) fn lease(
@@ -18,9 +24,17 @@ impl Pool {
         bytes: usize,
         alloc: impl FnOnce() -> Result<Buffer>,
     ) -> Result<(Buffer, Lease)> {
-        let free = self.0.lock().unwrap_or_else(PoisonError::into_inner).get_mut(&bytes).and_then(Vec::pop);
+        let free = self.free.lock().unwrap_or_else(PoisonError::into_inner).get_mut(&bytes).and_then(Vec::pop);
         let buffer = free.map_or_else(alloc, Ok)?;
         Ok((buffer.clone(), Lease { pool: Arc::downgrade(self), bytes, buffer }))
+    }
+
+    /// The constant for `range`, which is made only the first time.
+    pub(crate) fn count(&self, range: Range<usize>, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+        Ok(match self.counts.lock().unwrap_or_else(PoisonError::into_inner).entry(range) {
+            Entry::Occupied(made) => made.get().clone(),
+            Entry::Vacant(place) => place.insert(make()?).clone(),
+        })
     }
 
     /// Ends this handle's claim on a buffer of this pool. Another pool's must stay claimed while the plan lives.
@@ -39,7 +53,7 @@ pub(crate) struct Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(pool) = self.pool.upgrade() {
-            let mut free = pool.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut free = pool.free.lock().unwrap_or_else(PoisonError::into_inner);
             free.entry(self.bytes).or_default().push(self.buffer.clone());
         }
     }

@@ -133,8 +133,8 @@ impl Cx {
 
     /// Some consecutive columns of every row.
     pub fn columns(&self, x: &Tensor, range: std::ops::Range<usize>) -> Result<Tensor> {
-        let ids: Vec<u32> = range.map(|col| col as u32).collect();
-        self.take(x, &self.tensor(&[1, ids.len()], &ids)?)
+        let upload = || self.tensor(&[1, range.len()], &range.clone().map(|col| col as u32).collect::<Vec<_>>());
+        self.take(x, &self.pool.count(range.clone(), upload)?)
     }
 
     /// See [`Put`]. The result has `cols` columns.

@@ -1,6 +1,7 @@
 //! Composite ops that carry a state of fixed size from each token of a sequence to the next.
 
-use crate::Tensor;
+use super::Entries;
+use crate::{NONE, Tensor};
 
 /// Where the rows of a ragged batch stand in their sequences, and what those remember of earlier rows.
 #[derive(Debug, Clone)]
@@ -49,7 +50,7 @@ pub struct DeltaRule {
     pub out: Tensor,
 }
 
-/// Pools each block of `m` tokens into one of some [`Entries`](super::Entries): a softmax-weighted mean, per channel.
+/// Pools each block of `m` tokens into one of some [`Entries`]: a softmax-weighted mean, per channel.
 ///
 /// A row is `n` pieces of `W` channels. Its last piece goes into its own block's entry, the one before that into the
 /// next block's, and so on.
@@ -67,8 +68,17 @@ pub struct PoolBlocks {
     pub recurrence: Recurrence,
     /// `[T, W]`: the entry that each row completes, or zeros.
     pub out: Tensor,
-    /// `[T]`: the slot to store it at, or [`NONE`](crate::NONE).
+    /// `[T]`: the slot to store it at, or [`NONE`].
     pub entry_slots: Tensor,
     /// `[T]`: the first position of each row's block.
     pub entry_positions: Tensor,
+}
+
+impl PoolBlocks {
+    /// What a row gets in `entry_slots` and in `entry_positions`, if a block has `ratio` tokens.
+    pub fn place(ratio: usize, position: u32, slot: u32) -> (u32, u32) {
+        let offset = position as usize % ratio;
+        let is_stored = offset + 1 == ratio && slot != NONE;
+        (if is_stored { slot / Entries::stride(ratio) as u32 } else { NONE }, position - offset as u32)
+    }
 }

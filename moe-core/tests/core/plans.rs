@@ -1,6 +1,9 @@
 //! Recording, and the reuse of temporaries.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
 
 use moe_core::{op::UnaryFn, *};
 
@@ -32,6 +35,27 @@ fn a_long_plan_needs_two_buffers_and_computes_nothing_until_it_runs() -> Result<
         plan.run()?;
         assert_eq!(cx.read::<f32>(&y)?, [1024.0 * input]);
     }
+    Ok(())
+}
+
+#[test]
+fn the_indices_of_a_range_of_columns_are_uploaded_once() -> Result<()> {
+    #[derive(Default)]
+    struct Indices(Mutex<Vec<Tensor>>);
+    impl Watcher for Indices {
+        fn take(&self, cx: &Cx, op: Op) -> Result<()> {
+            let Op::Take(take) = &op else { panic!("columns are taken") };
+            self.0.lock().unwrap().push(take.ids.clone());
+            cx.past_watcher().issue(op)
+        }
+    }
+    let seen = Arc::new(Indices::default());
+    let cx = cx().watched_by(seen.clone());
+    let x = cx.tensor(&[1, 3], &[5.0, 6.0, 7.0])?;
+    for (range, values) in [(0..2, [5.0, 6.0]), (1..3, [6.0, 7.0]), (0..2, [5.0, 6.0])] {
+        assert_eq!(cx.read::<f32>(&cx.columns(&x, range)?)?, values);
+    }
+    assert_eq!(seen.0.lock().unwrap().iter().map(Tensor::buffer_id).collect::<HashSet<_>>().len(), 2);
     Ok(())
 }
 

@@ -99,3 +99,7 @@ fn sequence_rows(cx: &Cx, starts: &Tensor, rows: usize) -> Result<Vec<Range<usiz
     let bounds: Vec<_> = cx.read::<u32>(starts)?.into_iter().map(|start| rows.min(start as usize)).collect();
     Ok(bounds.windows(2).map(|pair| pair[0]..pair[1]).collect())
 }
+
+fn dot<'a>(a: impl IntoIterator<Item = &'a f32>, b: impl IntoIterator<Item = &'a f32>) -> f32 {
+    a.into_iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>() as f32
+}

@@ -1,7 +1,7 @@
 //! The recurrent ops, as scalar code on the host.
 
 use super::sequence_rows;
-use crate::{Cx, NONE, Result, Tensor, op::*};
+use crate::{Cx, Result, Tensor, op::*};
 
 /// What a recurrence has at hand for one row.
 struct Turn<'a, const N: usize> {
@@ -101,11 +101,7 @@ pub fn pool_blocks(cx: &Cx, op: PoolBlocks) -> Result<()> {
     })?;
     cx.on_host(&[&recurrence.positions, &slots], &[&entry_slots, &entry_positions], move |cx, inputs, outputs| {
         let rows = cx.read::<u32>(&inputs[0])?.into_iter().zip(cx.read::<u32>(&inputs[1])?);
-        let place = |(position, slot): (u32, u32)| {
-            let offset = position as usize % ratio;
-            let is_stored = offset + 1 == ratio && slot != NONE;
-            (if is_stored { slot / Entries::stride(ratio) as u32 } else { NONE }, position - offset as u32)
-        };
+        let place = |(position, slot)| PoolBlocks::place(ratio, position, slot);
         let (slots, positions): (Vec<_>, Vec<_>) = rows.map(place).unzip();
         cx.write(&outputs[0], &slots)?;
         cx.write(&outputs[1], &positions)

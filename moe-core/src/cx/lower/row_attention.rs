@@ -1,8 +1,8 @@
 //! Attention over plain rows and its gradient, as scalar code on the host.
 
-use ndarray::{Array1, Array2, ArrayView1};
+use ndarray::{Array1, Array2};
 
-use super::sequence_rows;
+use super::{dot, sequence_rows};
 use crate::{Cx, Result, Tensor, op::*};
 
 /// A [`RowAttention`] without its tensors, which a host step gets apart.
@@ -86,10 +86,6 @@ impl Operands {
         pairs.iter_mut().for_each(|pair| pair.probability = (pair.probability - peak).exp() / mass);
         (pairs, if mass == 0.0 { 0.0 } else { (sink - peak).exp() / mass })
     }
-}
-
-fn dot(a: ArrayView1<f32>, b: ArrayView1<f32>) -> f32 {
-    a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>() as f32
 }
 
 pub fn forward(cx: &Cx, op: RowAttention) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::sequence_rows;
+use super::{dot, sequence_rows};
 use crate::{Cx, DType, NONE, PAGE_TOKENS, Result, Tensor, op::*};
 
 /// One sequence of a batch.
@@ -77,10 +77,6 @@ fn by_sequence<T: crate::Element>(
 
 fn line(rows: &Array2<f32>, index: usize) -> &[f32] {
     rows.row(index).to_slice().expect("arrays are read row-major")
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>() as f32
 }
 
 /// Adds to `out` the mean of some values, each weighted by the softmax of its score.
