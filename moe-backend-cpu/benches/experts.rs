@@ -1,6 +1,6 @@
 //! The fused experts on random weights in published shapes, as a share of this machine's limits.
 //!
-//! `cargo bench -p moe-backend-cpu -- [WORD]...` runs the rows whose name has every word.
+//! `cargo bench -p moe-backend-cpu -- [WORD]...` runs the rows whose name has every word. `fp8,int4` means either.
 
 use std::time::Instant;
 
@@ -45,7 +45,10 @@ fn main() -> Result<()> {
     println!("{isa}, {threads} threads, {:.1} GB/s", limits.read_bytes / 1e9);
     for ((model, width, inner, count, k), format) in SHAPES.into_iter().flat_map(|shape| FORMATS.map(|f| (shape, f))) {
         let rows = [1, 8, 32, 512].map(|tokens| (tokens, format!("{model} {format} x{tokens}")));
-        let rows: Vec<_> = rows.into_iter().filter(|(_, name)| words.iter().all(|word| name.contains(word))).collect();
+        let rows: Vec<_> = rows
+            .into_iter()
+            .filter(|(_, name)| words.iter().all(|word| word.split(',').any(|word| name.contains(word))))
+            .collect();
         if rows.is_empty() || format.byte_lens(inner, width).is_none() {
             continue;
         }
@@ -60,7 +63,6 @@ fn main() -> Result<()> {
         let peak = match format {
             Format::Tiled(Bits::Four) | Format::Gguf(Kind::Q4_K | Kind::Q4_0) => limits.int4_macs,
             Format::Tiled(_) | Format::Gguf(_) => limits.int8_macs,
-            Format::Fp8 { .. } | Format::Int4 { .. } => limits.f32_macs,
             _ => limits.bf16_macs.unwrap_or(limits.f32_macs),
         };
         for (tokens, name) in rows {

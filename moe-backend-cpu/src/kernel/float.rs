@@ -6,8 +6,8 @@ use moe_core::{Format, format::MXFP4_GROUP};
 
 use super::{
     BLOCK, Block,
-    inputs::Inputs,
-    layouts::{Layout, STEP},
+    inputs::{Encoding, Inputs},
+    layouts::{Fp8Pairs, Int4Pairs, Layout, Mxfp4Pairs, STEP, Step},
     product::{Ahead, Piece, Tile, product},
     rows::add_scaled,
 };
@@ -17,7 +17,7 @@ use crate::{
     weights::{Matrix, Shape},
 };
 
-/// Rows that share a scale, and the logarithm of the steps that do. `None` unless the tile can read such a matrix.
+/// Rows that share a scale, and the logarithm of the inputs that do. `None` unless the tile can read such a matrix.
 #[inline(always)]
 fn sharing(format: Format, cols: usize) -> Option<(usize, u32)> {
     let [rows, inputs] = match format {
@@ -28,13 +28,30 @@ fn sharing(format: Format, cols: usize) -> Option<(usize, u32)> {
         Format::Tiled(_) | Format::Gguf(_) => return None,
     };
     let inputs = if inputs >= cols { cols.next_power_of_two() } else { inputs };
-    (cols.is_multiple_of(STEP) && inputs.is_power_of_two() && inputs >= STEP).then(|| (rows, (inputs / STEP).ilog2()))
+    (cols.is_multiple_of(STEP) && inputs.is_power_of_two() && inputs >= STEP).then(|| (rows, inputs.ilog2()))
 }
 
 #[inline(always)]
 pub fn reads_in_place(format: Format, cols: usize) -> bool {
     sharing(format, cols).is_some()
 }
+
+/// How inputs are encoded for a product of pairs with such a matrix, if a layout has that.
+pub fn paired_encoding(format: Format, cols: usize) -> Option<Encoding> {
+    let (_, group) = sharing(format, cols)?;
+    match format {
+        Format::Bf16 => Some(Encoding::Bf16),
+        Format::Mxfp4 => Some(Encoding::Dealt(Mxfp4Pairs::STEP)),
+        Format::Int4 { .. } if cols.is_multiple_of(Int4Pairs::STEP) => Some(Encoding::Dealt(Int4Pairs::STEP)),
+        Format::Fp8 { .. } if cols.is_multiple_of(Fp8Pairs::STEP) && 1 << group >= Fp8Pairs::STEP => {
+            Some(Encoding::Bf16)
+        }
+        _ => None,
+    }
+}
+
+/// The most vectors in a step of a layout that scales its sums.
+const PARTS: usize = 4;
 
 /// Two or four rows.
 #[derive(Clone, Copy)]
@@ -48,13 +65,13 @@ pub struct FloatTile<'a, L, const ROWS: usize> {
 }
 
 impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
-    const STEP_BYTES: usize = STEP * L::BITS / 8;
+    const STEP_BYTES: usize = L::STEP * L::BITS / 8;
     /// Of inputs.
     const INPUT_BYTES: usize = if L::IS_PAIRED { 2 } else { 4 };
 
     #[inline(always)]
     pub fn new(layout: L, matrix: Matrix<'a>) -> Self {
-        let (sharing, steps) = (sharing(matrix.format, matrix.cols).expect("a float format"), matrix.cols / STEP);
+        let (sharing, steps) = (sharing(matrix.format, matrix.cols).expect("a float format"), matrix.cols / L::STEP);
         let tile = Self { layout, matrix, sharing, span: (0, steps) };
         let scale_bytes = if L::SCALE_BYTES > 0 { matrix.rows.div_ceil(sharing.0) * tile.scale_stride() } else { 0 };
         let bytes = [matrix.rows * steps * Self::STEP_BYTES, scale_bytes];
@@ -64,27 +81,67 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
 
     #[inline(always)]
     fn scale_stride(&self) -> usize {
-        (((self.matrix.cols / STEP - 1) >> self.sharing.1) + 1) * L::SCALE_BYTES
+        (((self.matrix.cols - 1) >> self.sharing.1) + 1) * L::SCALE_BYTES
     }
 
     /// Where the codes and the scales of a row start. Rows past the end are the last one.
     #[inline(always)]
-    fn row(&self, row: usize) -> [*const u8; 2] {
+    fn row(&self, row: usize) -> Step {
         let (Matrix { codes, scales, .. }, row) = (self.matrix, row.min(self.matrix.rows - 1));
         let scale_row = if L::SCALE_BYTES > 0 && self.sharing.0 > 1 { row / self.sharing.0 } else { row };
-        let offsets = [row * (self.matrix.cols / STEP) * Self::STEP_BYTES, scale_row * self.scale_stride()];
-        [codes.as_ptr().wrapping_add(offsets[0]), scales.as_ptr().wrapping_add(offsets[1])]
+        let offsets = [row * (self.matrix.cols / L::STEP) * Self::STEP_BYTES, scale_row * self.scale_stride()];
+        Step { codes: codes.as_ptr().wrapping_add(offsets[0]), scale: scales.as_ptr().wrapping_add(offsets[1]) }
     }
 
-    /// # Safety
-    /// The row is from [`Self::row`], the step lies in it and the part in the step. See also [`Layout::weights`].
+    /// One step of a [row](Self::row).
     #[inline(always)]
-    unsafe fn weights<S: Simd>(&self, simd: S, [codes, scales]: [*const u8; 2], step: usize, part: usize) -> S::F {
-        // SAFETY: the caller's promise, and `new` has checked the sizes.
+    fn step(&self, Step { codes, scale }: Step, step: usize) -> Step {
+        let group =
+            if let Some(group) = L::GROUP { step / (group / L::STEP) } else { (step * L::STEP) >> self.sharing.1 };
+        Step { codes: codes.wrapping_add(step * Self::STEP_BYTES), scale: scale.wrapping_add(group * L::SCALE_BYTES) }
+    }
+
+    /// Adds one step of each row, times that of each input, to the sums.
+    ///
+    /// # Safety
+    /// As for [`Layout::weights`], and each input has the step's vectors.
+    #[inline(always)]
+    unsafe fn add<S: Simd, const T: usize>(
+        &self,
+        simd: S,
+        rows: [Step; ROWS],
+        x: [*const u8; T],
+        sums: &mut [[S::F; ROWS]; T],
+    ) {
+        let (parts, zero) = (L::STEP * Self::INPUT_BYTES / 4 / S::LANES, simd.splat(0.0));
+        let (mut weights, mut scales) = ([[zero; ROWS]; PARTS], [zero; ROWS]);
+        // Parts whose sums are scaled together are all decoded first, and so only one token's are open at a time.
+        let together = if L::SCALES_SUMS { parts } else { 1 };
+        // SAFETY: the caller's promise.
         unsafe {
-            let scale = scales.add((step >> self.sharing.1) * L::SCALE_BYTES);
-            let within = part * (S::LANES << usize::from(L::IS_PAIRED)) * L::BITS / 8;
-            self.layout.weights(simd, codes.add(step * Self::STEP_BYTES + within), scale)
+            for first in (0..parts).step_by(together) {
+                for r in 0..ROWS {
+                    for part in 0..together {
+                        weights[part][r] = self.layout.weights(simd, rows[r], first + part);
+                    }
+                    scales[r] = self.layout.scales(simd, rows[r]);
+                }
+                for t in 0..T {
+                    let mut own = if L::SCALES_SUMS { [zero; ROWS] } else { sums[t] };
+                    for part in 0..together {
+                        let inputs = simd.load_f32(x[t].add((first + part) * 4 * S::LANES));
+                        for r in 0..ROWS {
+                            own[r] = match L::IS_PAIRED {
+                                true => simd.dot_bf16(own[r], simd.to_bits(weights[part][r]), simd.to_bits(inputs)),
+                                false => simd.mul_add(weights[part][r], inputs, own[r]),
+                            };
+                        }
+                    }
+                    for r in 0..ROWS {
+                        sums[t][r] = if L::SCALES_SUMS { simd.mul_add(own[r], scales[r], sums[t][r]) } else { own[r] };
+                    }
+                }
+            }
         }
     }
 }
@@ -92,8 +149,8 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
 impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
     const ROWS: usize = ROWS;
     const IS_SEQUENTIAL: bool = false;
-    // Three quarters of the registers hold sums.
-    const TOKENS: usize = if S::REGISTERS >= 8 * ROWS { 6 } else { 2 };
+    // Three quarters of the registers hold sums, or half as many where they also hold a whole step of each row.
+    const TOKENS: usize = if S::REGISTERS >= if L::SCALES_SUMS { 16 } else { 8 } * ROWS { 6 } else { 2 };
 
     #[inline(always)]
     fn spans(&self) -> usize {
@@ -104,7 +161,7 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
 
     #[inline(always)]
     fn span(self, index: usize, spans: usize) -> Self {
-        let steps = self.matrix.cols / STEP;
+        let steps = self.matrix.cols / L::STEP;
         Self { span: (steps * index / spans, steps.min(steps * (index + 1) / spans)), ..self }
     }
 
@@ -114,31 +171,21 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
         for r in 1..ROWS {
             rows[r] = self.row(row + r);
         }
-        let (parts, consumed) = (STEP * Self::INPUT_BYTES / 4 / S::LANES, ROWS * Self::STEP_BYTES);
-        let mut sums = [[simd.splat(0.0); ROWS]; T];
-        // SAFETY: rows are whole steps, each input has one vector for each part of each step, and `product` has
-        // checked for the bfloat16 instruction.
-        unsafe {
-            for step in self.span.0..self.span.1 {
-                if step.is_multiple_of(LINE.div_ceil(consumed)) {
-                    ahead.advance(consumed.div_ceil(LINE), Level::for_tokens(T));
-                }
-                for part in 0..parts {
-                    let mut weights = [simd.splat(0.0); ROWS];
-                    for r in 0..ROWS {
-                        weights[r] = self.weights(simd, rows[r], step, part);
-                    }
-                    for t in 0..T {
-                        let inputs = simd.load_f32(x[t].add((step * parts + part) * 4 * S::LANES));
-                        for r in 0..ROWS {
-                            sums[t][r] = match L::IS_PAIRED {
-                                true => simd.dot_bf16(sums[t][r], simd.to_bits(weights[r]), simd.to_bits(inputs)),
-                                false => simd.mul_add(weights[r], inputs, sums[t][r]),
-                            };
-                        }
-                    }
-                }
+        let (consumed, mut sums) = (ROWS * Self::STEP_BYTES, [[simd.splat(0.0); ROWS]; T]);
+        for step in self.span.0..self.span.1 {
+            if step.is_multiple_of(LINE.div_ceil(consumed)) {
+                ahead.advance(consumed.div_ceil(LINE), Level::for_tokens(T));
             }
+            let (mut steps, mut inputs) = (rows, x);
+            for r in 0..ROWS {
+                steps[r] = self.step(rows[r], step);
+            }
+            for t in 0..T {
+                inputs[t] = x[t].wrapping_add(step * L::STEP * Self::INPUT_BYTES);
+            }
+            // SAFETY: `new` has checked that rows are whole steps, each input has one vector for each part of each
+            // step, and `product` has checked for the bfloat16 instruction.
+            unsafe { self.add(simd, steps, inputs, &mut sums) };
         }
         for t in (0..T).step_by(4 / ROWS) {
             let [a, b] = [sums[t], sums[(t + 1).min(T - 1)]];
@@ -155,16 +202,17 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
 /// Widens a piece once for many tokens, rather than in every tile. The sums are the same, term by term.
 ///
 /// # Safety
-/// A paired layout needs [`Simd::has_bf16_dot`].
+/// A paired layout needs [`Simd::has_bf16_dot`]. One that scales its sums would lose its scales.
 #[inline(always)]
 pub unsafe fn widen<S: Simd, L: Layout>(simd: S, layout: L, piece: Piece, out: &mut [f32]) {
-    let (tile, parts) = (FloatTile::<L, 1>::new(layout, piece.matrix), (STEP / S::LANES) >> usize::from(L::IS_PAIRED));
+    let (tile, parts) =
+        (FloatTile::<L, 1>::new(layout, piece.matrix), (L::STEP / S::LANES) >> usize::from(L::IS_PAIRED));
     for (row, out) in piece.rows().zip(out.chunks_exact_mut(tile.span.1 * parts * S::LANES)) {
         let row = tile.row(row);
         for (step, out) in out.chunks_exact_mut(parts * S::LANES).enumerate() {
             for part in 0..parts {
                 // SAFETY: `out` has as many steps as the row; the rest is the caller's promise.
-                simd.store(&mut out[part * S::LANES..], unsafe { tile.weights(simd, row, step, part) });
+                simd.store(&mut out[part * S::LANES..], unsafe { layout.weights(simd, tile.step(row, step), part) });
             }
         }
     }

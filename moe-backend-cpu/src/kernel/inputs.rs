@@ -18,6 +18,8 @@ use crate::{
 pub enum Encoding {
     F32,
     Bf16,
+    /// The same, with each run of so many dealt out to four hands. That is how nibbles come out of their words.
+    Dealt(usize),
     /// [`Quantized`] blocks, for weights of these bits.
     Int8(Bits),
     /// The same for 8-bit weights under [`ByteDot::Narrow`], with the bytes' whole range and a slower product.
@@ -42,9 +44,8 @@ impl Encoding {
         match format {
             Format::Tiled(bits) => Self::Int8(bits),
             Format::Gguf(kind) => Self::Grouped(kind),
-            Format::Bf16 | Format::Mxfp4 if float::reads_in_place(format, cols) => {
-                let rounds = precision == Precision::Fast && with_simd!(isa, |simd| simd.has_bf16_dot());
-                if rounds { Self::Bf16 } else { Self::F32 }
+            _ if precision == Precision::Fast && with_simd!(isa, |simd| simd.has_bf16_dot()) => {
+                float::paired_encoding(format, cols).unwrap_or(Self::F32)
             }
             _ => Self::F32,
         }
@@ -61,7 +62,7 @@ impl Encoding {
     pub fn block_bytes(self) -> usize {
         match self {
             Self::F32 => 4 * BLOCK,
-            Self::Bf16 => 2 * BLOCK,
+            Self::Bf16 | Self::Dealt(_) => 2 * BLOCK,
             Self::Int8(_) | Self::WholeInt8 => size_of::<Quantized>(),
             Self::Grouped(kind) => gguf::encoded_len(kind),
         }
@@ -94,16 +95,30 @@ impl Encoding {
     fn encode_block<S: Simd>(self, simd: S, block: &Block, out: &mut [u8]) {
         match self {
             Self::F32 => *from_bytes_mut(out) = *block,
-            Self::Bf16 => {
-                for (out, &value) in cast_slice_mut(&mut out[..2 * BLOCK]).iter_mut().zip(block) {
-                    *out = bf16::from_f32(value);
-                }
-            }
+            Self::Bf16 => round(block, out),
+            Self::Dealt(BLOCK) => round(&deal::<BLOCK>(block), out),
+            Self::Dealt(_) => round(&deal::<{ BLOCK / 2 }>(block), out),
             Self::Int8(bits) => quantize(simd, block, bits, S::BYTE_DOT, from_bytes_mut(out)),
             Self::WholeInt8 => quantize(simd, block, Bits::Eight, ByteDot::Signed, from_bytes_mut(out)),
             Self::Grouped(kind) => gguf::encode(simd, kind, block, out),
         }
     }
+}
+
+#[inline(always)]
+fn round(block: &Block, out: &mut [u8]) {
+    for (out, &value) in cast_slice_mut(&mut out[..2 * BLOCK]).iter_mut().zip(block) {
+        *out = bf16::from_f32(value);
+    }
+}
+
+#[inline(always)]
+fn deal<const RUN: usize>(block: &Block) -> Block {
+    let mut dealt = [0.0; BLOCK];
+    for from in 0..BLOCK {
+        dealt[from - from % RUN + from % 4 * (RUN / 4) + from % RUN / 4] = block[from];
+    }
+    dealt
 }
 
 /// Encoded rows.

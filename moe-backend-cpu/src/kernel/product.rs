@@ -90,11 +90,17 @@ pub fn product(isa: Isa, piece: Piece, next: Option<Piece>, inputs: Inputs, toke
         (format, Encoding::F32) if !float::reads_in_place(format, matrix.cols) => {
             float::decoded_product(isa, piece, inputs, tokens, y)
         }
-        (Format::Bf16, Encoding::Bf16) if simd.has_bf16_dot() => job.run_float(simd, layouts::Bf16Pairs, y),
+        // A copy of packed weights is dealt as its inputs are.
+        (Format::Bf16, Encoding::Bf16 | Encoding::Dealt(_)) if simd.has_bf16_dot() =>
+            job.run_float(simd, layouts::Bf16Pairs, y),
         (Format::Bf16, Encoding::F32) => job.run_float(simd, layouts::Bf16, y),
         (Format::F16, Encoding::F32) => job.run_float(simd, layouts::F16, y),
         (Format::F32, Encoding::F32) => job.run_float(simd, layouts::F32, y),
-        (Format::Mxfp4, Encoding::Bf16) if simd.has_bf16_dot() => job.run_packed(simd, layouts::Mxfp4Pairs::new(), y),
+        (Format::Mxfp4, Encoding::Dealt(_)) if simd.has_bf16_dot() =>
+            job.run_packed(simd, layouts::Mxfp4Pairs::new(), y),
+        (Format::Fp8 { .. }, Encoding::Bf16) if simd.has_bf16_dot() => job.run_float(simd, layouts::Fp8Pairs::new(), y),
+        (Format::Int4 { group }, Encoding::Dealt(_)) if simd.has_bf16_dot() =>
+            job.run_float(simd, layouts::Int4Pairs::new(group), y),
         (Format::Mxfp4, Encoding::F32) => job.run_packed(simd, layouts::Mxfp4::new(), y),
         (Format::Fp8 { .. }, Encoding::F32) => job.run_packed(simd, layouts::Fp8, y),
         (Format::Int4 { .. }, Encoding::F32) => job.run_packed(simd, layouts::Int4, y),
@@ -181,8 +187,9 @@ struct Job<'a> {
 impl Job<'_> {
     #[inline(always)]
     fn run_float<S: Simd, L: Layout>(&self, simd: S, layout: L, y: &mut [Block]) {
-        // Few tokens need four rows to hide the latency of their sums. With 16 registers, many leave room for two.
-        if const { S::REGISTERS == 16 } && self.tokens.len() > <FloatTile<L, 4> as Tile<S>>::TOKENS {
+        // Few tokens need four rows to hide the latency of their sums. Many may leave registers for only two.
+        let has_room_for_more = const { <FloatTile<L, 2> as Tile<S>>::TOKENS > <FloatTile<L, 4> as Tile<S>>::TOKENS };
+        if has_room_for_more && self.tokens.len() > <FloatTile<L, 4> as Tile<S>>::TOKENS {
             self.run(simd, FloatTile::<L, 2>::new(layout, self.piece.matrix), y);
         } else {
             self.run(simd, FloatTile::<L, 4>::new(layout, self.piece.matrix), y);
@@ -233,11 +240,14 @@ impl Job<'_> {
         while resident_rows > K::ROWS && resident_rows * row_codes > RESIDENT_BYTES * spans {
             resident_rows /= 2;
         }
-        let lead = if passes == 1 && K::IS_SEQUENTIAL { STREAM_LEAD } else { resident_rows * row_codes };
+        // Rows that are read side by side are all needed as soon as their tile starts.
+        let lead_rows =
+            resident_rows * if passes == 1 && !K::IS_SEQUENTIAL { 1 + STREAM_LEAD / (K::ROWS * row_codes) } else { 1 };
+        let lead = if passes == 1 && K::IS_SEQUENTIAL { STREAM_LEAD } else { lead_rows * row_codes };
         // The prefetch takes as long as all passes and spans to cover the rows. Rounding up only makes it early.
         let share = |bytes: usize, parts: usize| if parts > 1 { bytes.div_ceil(parts) } else { bytes };
         let [code_share, scale_share] = [row_codes, row_scales].map(|bytes| share(K::ROWS * bytes, passes * spans));
-        let mut scales = Pace { bytes: scales, next: next[1], offset: resident_rows * row_scales, share: scale_share };
+        let mut scales = Pace { bytes: scales, next: next[1], offset: lead_rows * row_scales, share: scale_share };
         let (mut codes, step) =
             (Pace { bytes: codes, next: next[0], offset: lead, share: code_share }, share(LINE, passes));
         // What is read once need not stay in cache.

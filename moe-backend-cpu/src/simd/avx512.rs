@@ -19,7 +19,8 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then_some(Self { bf16: is_x86_feature_detected!("avx512bf16") })
+        let bf16 = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi");
+        found.then_some(Self { bf16 })
     }
 }
 
@@ -50,6 +51,24 @@ impl Simd for Avx512 {
     unsafe fn dot_bf16(self, sums: __m512, a: __m512i, b: __m512i) -> __m512 {
         // SAFETY: the caller has checked `has_bf16_dot`.
         unsafe { dot_bf16(sums, a, b) }
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_dealt<const RUN: usize>(self, table: &[bf16; 16], from: *const u8, part: usize) -> __m512i {
+        // Each word has a nibble of every hand. Five bits index, so the table comes twice.
+        let mut shifts = [0_u16; 32];
+        for word in 0..32 {
+            shifts[word] = (4 * ((32 * part + word) / (RUN / 4))) as u16;
+        }
+        // SAFETY: `self` proves that the CPU has the instructions, and the caller vouches for the pointer.
+        unsafe {
+            let words = match RUN {
+                32 => _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())),
+                _ => _mm512_broadcast_i64x4(_mm256_loadu_si256(from.cast())),
+            };
+            let twice = _mm512_broadcast_i64x4(_mm256_loadu_si256(table.as_ptr().cast()));
+            _mm512_permutexvar_epi16(_mm512_srlv_epi16(words, bytemuck::cast(shifts)), twice)
+        }
     }
 
     #[inline(always)]
@@ -100,11 +119,16 @@ impl Simd for Avx512 {
         fn dot_words(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_words(sums, a, b) }
         fn dot(sums: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, bytes) }
 
-        #[pointer] fn look_up_nibble_pairs(table: &[bf16; 16], from: *const u8) -> __m512i {
-            // The product has the byte in its lower half and the high nibble in its upper one. Five bits index.
-            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
-            let twice = _mm512_broadcast_i64x4(_mm256_loadu_si256(table.as_ptr().cast()));
-            _mm512_permutexvar_epi16(_mm512_madd_epi16(bytes, _mm512_set1_epi32(0x1001)), twice)
+        #[pointer] fn splat_dealt(halves: [*const u8; 2]) -> __m512 {
+            let first = _mm512_maskz_set1_epi16(0x00aa_00aa, halves[0].cast::<i16>().read_unaligned());
+            _mm512_castsi512_ps(_mm512_mask_set1_epi16(first, 0xaa00_aa00, halves[1].cast::<i16>().read_unaligned()))
+        }
+        #[pointer] fn look_up_bytes(tables: &[[u8; 128]; 2], from: *const u8) -> [__m512i; 2] {
+            // Unpacking works within quarters of a vector, so each first gets its share of both halves.
+            let codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), _mm512_loadu_si512(from.cast()));
+            let (low, high) = (look_up_128(bytemuck::cast(tables[0]), codes), look_up_128(bytemuck::cast(tables[1]), codes));
+            let high = _mm512_or_si512(high, _mm512_and_si512(codes, _mm512_set1_epi8(i8::MIN)));
+            [_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)]
         }
         #[pointer] fn look_up_nibbles(table: &[f32; 16], from: *const u8) -> __m512 {
             let bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(from));
@@ -139,6 +163,21 @@ unsafe fn dot_bf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
         );
     }
     sums
+}
+
+/// The entries that the low seven bits of each byte name. It is assembly for the same reason.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn look_up_128(table: [__m512i; 2], mut codes: __m512i) -> __m512i {
+    // SAFETY: the instruction touches only these registers, and the caller has checked that it exists.
+    unsafe {
+        std::arch::asm!(
+            "vpermi2b {}, {}, {}",
+            inout(zmm_reg) codes, in(zmm_reg) table[0], in(zmm_reg) table[1],
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    codes
 }
 
 /// Assembly rather than the intrinsic, which the optimiser splits into a product and a sum.

@@ -124,7 +124,7 @@ pub trait Simd: Copy + Send + Sync {
         unreachable!("this instruction set has no product of words")
     }
 
-    /// Whether [`Self::dot_bf16`] may be called.
+    /// Whether [`Self::dot_bf16`], and what makes its operands, may be called.
     #[inline(always)]
     fn has_bf16_dot(self) -> bool {
         false
@@ -135,9 +135,21 @@ pub trait Simd: Copy + Send + Sync {
         unreachable!("this instruction set has no bfloat16 product")
     }
 
-    /// The entries of `table` that two nibbles for each lane name, low one first. Needs [`Self::has_bf16_dot`].
+    /// One vector of the entries of `table` that `RUN` nibbles name, 32 or 64, once those are dealt out to four hands.
+    /// Needs [`Self::has_bf16_dot`].
     #[inline(always)]
-    unsafe fn look_up_nibble_pairs(self, _table: &[bf16; 16], _from: *const u8) -> Self::I {
+    unsafe fn look_up_dealt<const RUN: usize>(self, _table: &[bf16; 16], _from: *const u8, _part: usize) -> Self::I {
+        unreachable!("this instruction set has no bfloat16 product")
+    }
+    /// Of the vectors of 64 dealt nibbles, each lane gets the bfloat16 for its half. Needs [`Self::has_bf16_dot`].
+    #[inline(always)]
+    unsafe fn splat_dealt(self, _halves: [*const u8; 2]) -> Self::F {
+        unreachable!("this instruction set has no bfloat16 product")
+    }
+    /// Two vectors of bfloat16 for 64 bytes. Each keeps its top bit as its sign, and the others look up its low byte
+    /// and its high one. Needs [`Self::has_bf16_dot`].
+    #[inline(always)]
+    unsafe fn look_up_bytes(self, _tables: &[[u8; 128]; 2], _from: *const u8) -> [Self::I; 2] {
         unreachable!("this instruction set has no bfloat16 product")
     }
     /// The entries of `table` that a nibble for each lane names, low one first.

@@ -35,8 +35,12 @@ pub fn add(suite: &mut Suite) {
             whole(suite, &format!("-blocks-{block_rows}x{block_cols}"), storage, Precision::Exact, shape);
         }
     }
-    for (group, shape) in [(32, [1, 33, 160]), (32, [33, 70, 96]), (128, [3, 33, 256]), (24, [2, 16, 96])] {
-        whole(suite, &format!("-groups-{group}"), Storage::Loaded(Format::Int4 { group }), Precision::Exact, shape);
+    let exact = [(32, [1, 33, 160]), (32, [33, 70, 96]), (128, [3, 33, 256]), (24, [2, 16, 96])];
+    let fast = [(32, [1, 33, 192]), (32, [9, 70, 2112]), (128, [3, 33, 256]), (192, [2, 16, 192])];
+    for (precision, cases) in [(Precision::Exact, exact), (Precision::Fast, fast)] {
+        for (group, shape) in cases {
+            whole(suite, &format!("-groups-{group}"), Storage::Loaded(Format::Int4 { group }), precision, shape);
+        }
     }
     for storage in [Storage::BF16, Storage::Q4] {
         grouped(suite, storage, Precision::Fast, 2048, [157, 16, 32]);
