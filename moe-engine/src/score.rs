@@ -1,5 +1,6 @@
 //! How likely a model finds a text, and how far it is from another model.
 
+use moe_core::Masses;
 use rayon::prelude::*;
 
 use crate::{Error, Feed, Logprobs, Result, Runner, Sequence, error::require};
@@ -157,20 +158,19 @@ fn continuation(
 /// One row of logits as a distribution.
 pub(crate) struct Prediction<'a> {
     logits: &'a [f32],
-    best: f32,
-    /// The sum of `exp(logit - best)`.
+    masses: Masses,
+    /// That of all tokens.
     mass: f64,
 }
 
 impl<'a> Prediction<'a> {
     pub fn new(logits: &'a [f32], position: usize) -> Result<Self> {
-        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let mass: f64 = logits.iter().map(|logit| f64::from((logit - best).exp())).sum();
-        if mass.is_finite() { Ok(Self { logits, best, mass }) } else { Err(Error::NotFinite { position }) }
+        let masses = Masses::new(logits, 1.0).ok_or(Error::NotFinite { position })?;
+        Ok(Self { logits, masses, mass: masses.sum(logits, f32::NEG_INFINITY) })
     }
 
     fn log_total(&self) -> f64 {
-        f64::from(self.best) + self.mass.ln()
+        f64::from(self.masses.best) + self.mass.ln()
     }
 
     fn logprob(&self, token: u32) -> f64 {
@@ -190,14 +190,12 @@ impl<'a> Prediction<'a> {
     }
 
     fn top(&self) -> Option<usize> {
-        self.logits.iter().position(|&logit| logit == self.best)
+        self.logits.iter().position(|&logit| logit == self.masses.best)
     }
 
     fn score(&self, token: u32, reference: Option<Self>) -> TokenScore {
         let against = reference.map(|reference| {
-            let weighted_gap =
-                |(theirs, ours): (&f32, &f32)| f64::from((theirs - reference.best).exp() * (theirs - ours));
-            let mean_gap = reference.logits.iter().zip(self.logits).map(weighted_gap).sum::<f64>() / reference.mass;
+            let mean_gap = reference.masses.weighted_lead(reference.logits, self.logits) / reference.mass;
             let kl = mean_gap + (self.log_total() - reference.log_total());
             Divergence { kl, same_top: self.top() == reference.top(), logprob: reference.logprob(token) }
         });

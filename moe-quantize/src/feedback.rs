@@ -11,6 +11,7 @@ use moe_core::{
         Bits,
         tiled::{Encoder, GROUP},
     },
+    vectorized,
 };
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, linalg::general_mat_mul, s};
 use rayon::prelude::*;
@@ -18,7 +19,6 @@ use rayon::prelude::*;
 use crate::{
     Hessian,
     group::{self, Block, Coupling, LANES},
-    vectorized::vectorized,
 };
 
 /// Rows that one task rounds. They are whole tiles, so the tasks' bytes can be joined.

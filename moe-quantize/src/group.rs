@@ -4,12 +4,13 @@
 #![allow(clippy::needless_range_loop)]
 
 use half::{f16, slice::HalfFloatSliceExt};
-use moe_core::format::{
-    Bits,
-    tiled::{GROUP, rotate},
+use moe_core::{
+    format::{
+        Bits,
+        tiled::{GROUP, rotate},
+    },
+    vectorized,
 };
-
-use crate::vectorized::vectorized;
 
 /// Rows that are rounded side by side: enough to keep the adders of any vector unit busy.
 pub const LANES: usize = 64;
@@ -114,6 +115,8 @@ fn keep(wins: &[u32; LANES], new: &Lanes, best: &mut Lanes) {
 vectorized! {
     /// Rotates each group of a row.
     pub fn rotate_all(values: &mut [f32]) {
-        values.as_chunks_mut().0.iter_mut().for_each(rotate);
+        for group in values.as_chunks_mut().0 {
+            rotate(group);
+        }
     }
 }

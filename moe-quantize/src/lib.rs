@@ -21,7 +21,6 @@ mod group;
 mod hessian;
 mod pass;
 mod products;
-mod vectorized;
 
 use std::sync::{Mutex, PoisonError};
 

@@ -17,7 +17,7 @@
 use half::f16;
 
 use super::{Format, HostMatrix};
-use crate::Result;
+use crate::{Result, vectorized};
 
 /// Rows in a tile.
 pub const ROWS: usize = 16;
@@ -53,11 +53,12 @@ impl Bits {
     }
 
     /// The code nearest to `value` on the grid of `scale`.
+    #[inline]
     pub fn nearest_code(self, value: f32, scale: f32) -> u8 {
         let zero = self.zero() as f32;
         let steps = if scale == 0.0 { 0.0 } else { value / scale };
-        // The cast truncates, and saturates at zero.
-        (steps + zero + 0.5).min(2.0 * zero - 1.0) as u8
+        // The sum holds the code in its lowest bits, which vectorises where a cast does not.
+        (steps.clamp(-zero, zero - 1.0) + (zero + (1 << 23) as f32)).to_bits() as u8
     }
 
     /// The value of a code, in the rotated basis.
@@ -67,14 +68,15 @@ impl Bits {
 }
 
 /// Multiplies by the 64-point Sylvester Hadamard matrix over 8, which is orthogonal and its own inverse.
-#[inline]
+#[inline(always)]
 pub fn rotate(group: &mut [f32; GROUP]) {
-    for span in [1, 2, 4, 8, 16, 32] {
-        for pair in group.chunks_exact_mut(2 * span) {
-            let (low, high) = pair.split_at_mut(span);
-            for (a, b) in low.iter_mut().zip(high) {
-                (*a, *b) = (*a + *b, *a - *b);
-            }
+    // Each stage adds and subtracts neighbours and deals the results into two halves. That brings the next stage's
+    // pairs together, and after the sixth every value is back in its place. Stages that are all alike vectorise well.
+    for _ in 0..GROUP.ilog2() {
+        let before = *group;
+        for pair in 0..GROUP / 2 {
+            let (a, b) = (before[2 * pair], before[2 * pair + 1]);
+            (group[pair], group[GROUP / 2 + pair]) = (a + b, a - b);
         }
     }
     group.iter_mut().for_each(|value| *value *= 0.125);
@@ -101,15 +103,18 @@ impl Encoder {
         self.scales.as_chunks_mut().0[tile * ROWS + row] = scale.to_le_bytes();
         let steps = codes.as_chunks::<4>().0;
         let lines = self.codes[tile * self.bits.tile_bytes()..][..self.bits.tile_bytes()].chunks_exact_mut(LINE);
-        for (index, line) in lines.enumerate() {
-            line.as_chunks_mut::<4>().0[row] = std::array::from_fn(|j| match self.bits {
-                Bits::Eight => steps[index][j],
-                Bits::Six => {
-                    let (first, n) = (index / 3 * 4, index % 3);
-                    steps[first + n][j] | (steps[first + 3][j] >> (2 * n)) << 6
-                }
-                Bits::Four => steps[2 * index][j] | steps[2 * index + 1][j] << 4,
-            });
+        let lines = lines.map(|line| &mut line.as_chunks_mut::<4>().0[row]).enumerate();
+        // A step's four codes are shifted as one word.
+        let step = |index: usize| u32::from_le_bytes(steps[index]);
+        match self.bits {
+            Bits::Eight => lines.for_each(|(index, line)| *line = steps[index]),
+            Bits::Six => lines.for_each(|(index, line)| {
+                let (first, n) = (index / 3 * 4, index % 3);
+                *line = (step(first + n) | (step(first + 3) >> (2 * n) & 0x0303_0303) << 6).to_le_bytes();
+            }),
+            Bits::Four => {
+                lines.for_each(|(index, line)| *line = (step(2 * index) | step(2 * index + 1) << 4).to_le_bytes())
+            }
         }
     }
 
@@ -144,14 +149,23 @@ pub fn round_to_nearest(source: &HostMatrix, bits: Bits) -> Result<HostMatrix> {
         source.decode_row(row, live);
         padding.fill(0.0);
         for (index, group) in values.as_chunks_mut().0.iter_mut().enumerate() {
-            rotate(group);
-            let peak = group.iter().fold(0.0_f32, |peak, &value| if value.abs() <= peak.abs() { peak } else { value });
-            let scale = f16::from_f32(-peak / bits.zero() as f32);
-            let step = scale.to_f32();
-            encoder.set(row, index, &group.map(|value| bits.nearest_code(value, step)), scale);
+            let (codes, scale) = round_group(group, bits);
+            encoder.set(row, index, &codes, scale);
         }
     }
     encoder.finish()
+}
+
+vectorized! {
+    fn round_group(group: &mut [f32; GROUP], bits: Bits) -> ([u8; GROUP], f16) {
+        rotate(group);
+        // With the sign moved last, bits are ordered as magnitudes are, and a NaN wins.
+        let peak = group.iter().map(|value| value.to_bits().rotate_left(1)).fold(0, u32::max);
+        let scale = f16::from_f32(-f32::from_bits(peak.rotate_right(1)) / bits.zero() as f32);
+        let (step, mut codes) = (scale.to_f32(), [0; GROUP]);
+        codes.iter_mut().zip(group).for_each(|(code, value)| *code = bits.nearest_code(*value, step));
+        (codes, scale)
+    }
 }
 
 pub(super) fn decode_row(bits: Bits, codes: &[u8], scales: &[u8], row: usize, out: &mut [f32]) {

@@ -39,7 +39,7 @@ fn ties_stay_together_but_greedy_takes_the_first() {
 
 #[test]
 fn logits_without_a_finite_best_give_no_token() {
-    for logits in [&[][..], &[1.0, f32::NAN], &[1.0, f32::INFINITY], &[f32::NEG_INFINITY; 20]] {
+    for logits in [&[][..], &[1.0, f32::NAN], &[-f32::NAN, 1.0], &[1.0, f32::INFINITY], &[f32::NEG_INFINITY; 20]] {
         assert_eq!([Draw::GREEDY, PLAIN].map(|draw| draw.pick(logits, &mut Vec::new())), [NONE; 2]);
     }
 }
@@ -51,22 +51,25 @@ proptest! {
     fn picking_equals_sorting_and_cutting(
         seed: u64,
         temperature in 0.2..2.0_f32,
-        top_k in 0..50_usize,
+        // Less than a vector, and several blocks with a tail; `top_k` is on either side of their number.
+        len in select(&[5, 40, 1100_usize]),
+        top_k in prop_oneof![Just(0), 1..8_usize, 8..50_usize],
         top_p in select(&[0.1, 0.5, 0.95, 1.0_f32]),
         min_p in select(&[0.0, 0.02, 0.5_f32]),
         uniform in 0.0..1.0_f32,
     ) {
-        let logits = flat(&(random(seed, 1, 40) * 2.0));
+        let logits = flat(&(random(seed, 1, len) * 2.0));
         let p = softmax(&logits.iter().map(|&logit| f64::from(logit / temperature)).collect::<Vec<_>>());
         let mass = |tokens: &[usize]| tokens.iter().map(|&token| p[token]).sum::<f64>();
         let mut kept = ranked(&p);
-        kept.truncate(if top_k == 0 { 40 } else { top_k });
-        let enough = (1..kept.len()).find(|&count| mass(&kept[..count]) >= f64::from(top_p) * mass(&kept));
-        kept.truncate(enough.unwrap_or(40));
+        kept.truncate(if top_k == 0 { len } else { top_k });
+        let wanted = f64::from(top_p) * mass(&kept);
+        kept.truncate((1..kept.len()).find(|&count| mass(&kept[..count]) >= wanted).unwrap_or(len));
         let likeliest = p[kept[0]];
         kept.retain(|&token| p[token] >= f64::from(min_p) * likeliest);
         kept.sort_unstable();
-        let place = (0..kept.len()).find(|&place| mass(&kept[..=place]) > f64::from(uniform) * mass(&kept)).unwrap();
+        let passed = f64::from(uniform) * mass(&kept);
+        let place = (0..kept.len()).find(|&place| mass(&kept[..=place]) > passed).unwrap();
         let draw = Draw { temperature, top_k: top_k as f32, top_p, min_p, uniform };
         prop_assert_eq!(draw.pick(&logits, &mut Vec::new()) as usize, kept[place]);
     }

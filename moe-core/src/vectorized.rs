@@ -1,6 +1,8 @@
 //! Plain loops, compiled once for each width of vector.
 
 /// Defines a function whose body uses the widest vectors that the CPU has. Each copy does the same arithmetic.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! vectorized {
     ($(#[$attribute:meta])* $visibility:vis fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block) => {
         $(#[$attribute])*
@@ -32,5 +34,3 @@ macro_rules! vectorized {
         }
     };
 }
-
-pub(crate) use vectorized;
