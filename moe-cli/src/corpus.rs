@@ -36,7 +36,7 @@ impl<'a> Corpus<'a> {
         let bar = bar("{pos}/{len} tokens").with_message(format!("Running on {}", self.path.display()));
         let (mut blocks, mut tokens) = (Blocks::new(self.file), Vec::from_iter(start));
         let mut encoder = Some(BlockEncoder::new(tokenizer));
-        let (mut done, limit) = (0, most.map_or(u64::MAX, |most| most as u64 * context as u64));
+        let (mut done, limit) = (0, most.map_or(u64::MAX, |most| (most as u64).saturating_mul(context as u64)));
         while done < limit {
             while let Some(mut open) = encoder.take_if(|_| tokens.len() < context) {
                 tokens.extend(

@@ -10,12 +10,12 @@ use moe_engine::{
     score::{self, Chunking, TextDivergence},
     trace::Replay,
 };
-use moe_models::{Checkpoint, model::Traces, text::Spellings};
+use moe_models::{Checkpoint, model::Traces};
 use serde_json::json;
 
 use crate::{
-    corpus::CONTEXT,
-    input::{self, TokenIds},
+    corpus::{CONTEXT, Corpus},
+    input::TokenIds,
     options::{Host, ModelOptions, count},
     output::{Bars, bar, show_line, show_table},
     parallel::Parallel,
@@ -88,15 +88,21 @@ impl Eval {
     }
 
     fn score_text(&self, replay: Option<&Replay>) -> Result<()> {
-        let text = self.text.as_deref().map(input::read_file).transpose()?;
+        let text = self.text.as_deref().map(Corpus::open).transpose()?;
         let host = self.options.host()?;
         let checkpoint = self.options.checkpoint(&self.model)?;
-        let (mut tokens, mut start_token) = (replay.map(|replay| replay.tokens().to_vec()).unwrap_or_default(), None);
+        let context = self.context.or(replay.map(Replay::context)).unwrap_or(CONTEXT.min(checkpoint.spec.context));
+        let (mut tokens, mut start_token) = (Vec::new(), None);
         if let Some(text) = text {
             let tokenizer = checkpoint.tokenizer()?.ok_or(NoTokenizer)?;
-            (tokens, start_token) = (tokenizer.encode(&text, Spellings::Literal)?, tokenizer.start_token()?);
+            start_token = tokenizer.start_token()?;
+            text.for_each_chunk(&tokenizer, context, self.chunks, |chunk| {
+                tokens.extend(chunk);
+                Ok(())
+            })?;
+        } else if let Some(replay) = replay {
+            tokens.extend(replay.tokens());
         }
-        let context = self.context.or(replay.map(Replay::context)).unwrap_or(CONTEXT.min(checkpoint.spec.context));
         host.budgets.expect_context(context);
         let chunking = Chunking { context, max_chunks: self.chunks.unwrap_or(usize::MAX), start_token };
         replay.map_or(Ok(()), |replay| require_recorded(replay, &tokens, chunking))?;
