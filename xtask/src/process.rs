@@ -1,8 +1,9 @@
 //! Running other programs.
 
 use std::{
+    fmt::Debug,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, ExitStatus},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -21,9 +22,15 @@ pub fn output(command: &mut Command) -> Result<String> {
 pub fn output_and_messages(command: &mut Command) -> Result<[String; 2]> {
     let done = command.output().with_context(|| format!("cannot start {command:?}"))?;
     let [output, messages] = [done.stdout, done.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let tail: Vec<_> = messages.lines().skip(messages.lines().count().saturating_sub(10)).collect();
-    ensure!(done.status.success(), "{command:?} ended with {}:\n{}", done.status, tail.join("\n"));
+    require_success(command, done.status, &messages)?;
     Ok([output, messages])
+}
+
+/// Unless a command succeeded, an error with the end of its messages.
+pub fn require_success(command: impl Debug, status: ExitStatus, messages: &str) -> Result<()> {
+    let tail: Vec<_> = messages.lines().skip(messages.lines().count().saturating_sub(10)).collect();
+    ensure!(status.success(), "{command:?} ended with {status}:\n{}", tail.join("\n"));
+    Ok(())
 }
 
 /// Builds the release program, and returns where it is.

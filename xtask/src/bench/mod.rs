@@ -1,6 +1,7 @@
 //! Our speed beside that of peers. Machines are noisy, so every ratio is of runs that followed each other.
 
 mod peer;
+mod table;
 mod work;
 
 use std::{path::PathBuf, process::Command};
@@ -13,8 +14,17 @@ use work::{Sizes, Work};
 
 use crate::process::{build_cli, output};
 
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Time every command and interface, on small inputs and on huge ones
+    Table(table::Options),
+}
+
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Options {
+    #[command(subcommand)]
+    other: Option<Other>,
     /// The model that we run
     #[arg(long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
     model: String,
@@ -96,6 +106,9 @@ struct Round {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if let Some(Other::Table(options)) = &options.other {
+        return table::run(options);
+    }
     let (cli, isa) = (options.cli.clone().map_or_else(build_cli, Ok)?, Isa::chosen()?);
     println!("{}, {isa}, {} threads, tokens per second\n", options.model, options.threads);
     println!("| weights | work | moe | best peer | ratio (range) | share of limit |\n|---|---|---|---|---|---|");
