@@ -17,9 +17,9 @@ use crate::{
     weights::{Matrix, Shape},
 };
 
-/// Rows that share a scale, and the logarithm of the inputs that do. `None` unless the tile can read such a matrix.
+/// The logarithms of the rows and of the inputs that share a scale. `None` unless the tile can read such a matrix.
 #[inline(always)]
-fn sharing(format: Format, cols: usize) -> Option<(usize, u32)> {
+fn sharing(format: Format, cols: usize) -> Option<[u32; 2]> {
     let [rows, inputs] = match format {
         Format::F32 | Format::F16 | Format::Bf16 => [1, cols],
         Format::Fp8 { block_rows, block_cols } => [block_rows, block_cols],
@@ -28,7 +28,8 @@ fn sharing(format: Format, cols: usize) -> Option<(usize, u32)> {
         Format::Tiled(_) | Format::Gguf(_) => return None,
     };
     let inputs = if inputs >= cols { cols.next_power_of_two() } else { inputs };
-    (cols.is_multiple_of(STEP) && inputs.is_power_of_two() && inputs >= STEP).then(|| (rows, inputs.ilog2()))
+    let fits = cols.is_multiple_of(STEP) && rows.is_power_of_two() && inputs.is_power_of_two() && inputs >= STEP;
+    fits.then(|| [rows.ilog2(), inputs.ilog2()])
 }
 
 #[inline(always)]
@@ -38,7 +39,7 @@ pub fn reads_in_place(format: Format, cols: usize) -> bool {
 
 /// How inputs are encoded for a product of pairs with such a matrix, if a layout has that.
 pub fn paired_encoding(format: Format, cols: usize) -> Option<Encoding> {
-    let (_, group) = sharing(format, cols)?;
+    let [_, group] = sharing(format, cols)?;
     match format {
         Format::Bf16 => Some(Encoding::Bf16),
         Format::Mxfp4 => Some(Encoding::Dealt(Mxfp4Pairs::STEP)),
@@ -59,9 +60,11 @@ pub struct FloatTile<'a, L, const ROWS: usize> {
     layout: L,
     matrix: Matrix<'a>,
     /// See [`sharing`].
-    sharing: (usize, u32),
-    /// The steps of each row that it multiplies. After the first span, it adds to its outputs.
-    span: (usize, usize),
+    sharing: [u32; 2],
+    /// The steps of each row that it multiplies: whole spans. After the first span, it adds to its outputs.
+    steps: (usize, usize),
+    /// The steps in a span, which is summed apart however many tokens there are.
+    span: usize,
 }
 
 impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
@@ -72,8 +75,12 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
     #[inline(always)]
     pub fn new(layout: L, matrix: Matrix<'a>) -> Self {
         let (sharing, steps) = (sharing(matrix.format, matrix.cols).expect("a float format"), matrix.cols / L::STEP);
-        let tile = Self { layout, matrix, sharing, span: (0, steps) };
-        let scale_bytes = if L::SCALE_BYTES > 0 { matrix.rows.div_ceil(sharing.0) * tile.scale_stride() } else { 0 };
+        // So many bytes of each of six tokens stay in any first-level cache while rows stream past.
+        const SPAN_BYTES: usize = 4 << 10;
+        let span = steps.div_ceil((matrix.cols * Self::INPUT_BYTES).div_ceil(SPAN_BYTES));
+        let tile = Self { layout, matrix, sharing, steps: (0, steps), span };
+        let scale_bytes =
+            if L::SCALE_BYTES > 0 { matrix.rows.div_ceil(1 << sharing[0]) * tile.scale_stride() } else { 0 };
         let bytes = [matrix.rows * steps * Self::STEP_BYTES, scale_bytes];
         assert!(bytes == [matrix.codes.len(), matrix.scales.len()], "the layout fits the matrix");
         tile
@@ -81,15 +88,15 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
 
     #[inline(always)]
     fn scale_stride(&self) -> usize {
-        (((self.matrix.cols - 1) >> self.sharing.1) + 1) * L::SCALE_BYTES
+        (((self.matrix.cols - 1) >> self.sharing[1]) + 1) * L::SCALE_BYTES
     }
 
     /// Where the codes and the scales of a row start. Rows past the end are the last one.
     #[inline(always)]
     fn row(&self, row: usize) -> Step {
         let (Matrix { codes, scales, .. }, row) = (self.matrix, row.min(self.matrix.rows - 1));
-        let scale_row = if L::SCALE_BYTES > 0 && self.sharing.0 > 1 { row / self.sharing.0 } else { row };
-        let offsets = [row * (self.matrix.cols / L::STEP) * Self::STEP_BYTES, scale_row * self.scale_stride()];
+        let offsets =
+            [row * (self.matrix.cols / L::STEP) * Self::STEP_BYTES, (row >> self.sharing[0]) * self.scale_stride()];
         Step { codes: codes.as_ptr().wrapping_add(offsets[0]), scale: scales.as_ptr().wrapping_add(offsets[1]) }
     }
 
@@ -97,7 +104,7 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
     #[inline(always)]
     fn step(&self, Step { codes, scale }: Step, step: usize) -> Step {
         let group =
-            if let Some(group) = L::GROUP { step / (group / L::STEP) } else { (step * L::STEP) >> self.sharing.1 };
+            if let Some(group) = L::GROUP { step / (group / L::STEP) } else { (step * L::STEP) >> self.sharing[1] };
         Step { codes: codes.wrapping_add(step * Self::STEP_BYTES), scale: scale.wrapping_add(group * L::SCALE_BYTES) }
     }
 
@@ -109,8 +116,8 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
     unsafe fn add<S: Simd, const T: usize>(
         &self,
         simd: S,
-        rows: [Step; ROWS],
-        x: [*const u8; T],
+        (rows, x): ([Step; ROWS], [*const u8; T]),
+        step: usize,
         sums: &mut [[S::F; ROWS]; T],
     ) {
         let (parts, zero) = (L::STEP * Self::INPUT_BYTES / 4 / S::LANES, simd.splat(0.0));
@@ -120,16 +127,22 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
         // SAFETY: the caller's promise.
         unsafe {
             for first in (0..parts).step_by(together) {
-                for r in 0..ROWS {
-                    for part in 0..together {
-                        weights[part][r] = self.layout.weights(simd, rows[r], first + part);
-                    }
-                    scales[r] = self.layout.scales(simd, rows[r]);
+                // A loop would be too long for the compiler to unroll, and so would go through memory.
+                macro_rules! decode {
+                    ($($r:literal)*) => {$(
+                        if let Some(&row) = rows.get($r) {
+                            for part in 0..together {
+                                weights[part][$r % ROWS] = self.layout.weights(simd, self.step(row, step), first + part);
+                            }
+                            scales[$r % ROWS] = self.layout.scales(simd, self.step(row, step));
+                        }
+                    )*};
                 }
+                decode!(0 1 2 3);
                 for t in 0..T {
                     let mut own = if L::SCALES_SUMS { [zero; ROWS] } else { sums[t] };
                     for part in 0..together {
-                        let inputs = simd.load_f32(x[t].add((first + part) * 4 * S::LANES));
+                        let inputs = simd.load_f32(x[t].add((step * parts + first + part) * 4 * S::LANES));
                         for r in 0..ROWS {
                             own[r] = match L::IS_PAIRED {
                                 true => simd.dot_bf16(own[r], simd.to_bits(weights[part][r]), simd.to_bits(inputs)),
@@ -154,15 +167,12 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
 
     #[inline(always)]
     fn spans(&self) -> usize {
-        // So many bytes of each of six tokens stay in any first-level cache while rows stream past.
-        const SPAN_BYTES: usize = 4 << 10;
-        (self.matrix.cols * Self::INPUT_BYTES).div_ceil(SPAN_BYTES)
+        self.steps.1.div_ceil(self.span)
     }
 
     #[inline(always)]
-    fn span(self, index: usize, spans: usize) -> Self {
-        let steps = self.matrix.cols / L::STEP;
-        Self { span: (steps * index / spans, steps.min(steps * (index + 1) / spans)), ..self }
+    fn span(self, index: usize) -> Self {
+        Self { steps: (index * self.span, self.steps.1.min((index + 1) * self.span)), ..self }
     }
 
     #[inline(always)]
@@ -171,30 +181,30 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
         for r in 1..ROWS {
             rows[r] = self.row(row + r);
         }
-        let (consumed, mut sums) = (ROWS * Self::STEP_BYTES, [[simd.splat(0.0); ROWS]; T]);
-        for step in self.span.0..self.span.1 {
-            if step.is_multiple_of(LINE.div_ceil(consumed)) {
-                ahead.advance(consumed.div_ceil(LINE), Level::for_tokens(T));
+        let (consumed, mut first) = (ROWS * Self::STEP_BYTES, self.steps.0);
+        while first < self.steps.1 {
+            let mut sums = [[simd.splat(0.0); ROWS]; T];
+            for step in first..self.steps.1.min(first + self.span) {
+                if step.is_multiple_of(LINE.div_ceil(consumed)) {
+                    ahead.advance(consumed.div_ceil(LINE), Level::for_tokens(T));
+                }
+                // SAFETY: `new` has checked that rows are whole steps, each input has one vector for each part of
+                // each step, and `product` has checked for the bfloat16 instruction.
+                unsafe { self.add(simd, (rows, x), step, &mut sums) };
             }
-            let (mut steps, mut inputs) = (rows, x);
-            for r in 0..ROWS {
-                steps[r] = self.step(rows[r], step);
+            for t in (0..T).step_by(4 / ROWS) {
+                let [a, b] = [sums[t], sums[(t + 1).min(T - 1)]];
+                let four = simd.sum4(if ROWS == 4 {
+                    [a[0], a[1], a[2 % ROWS], a[3 % ROWS]]
+                } else {
+                    [a[0], a[1], b[0], b[1]]
+                });
+                for (y, sums) in y[t..].iter_mut().zip(four.chunks_exact(ROWS)) {
+                    let y = &mut y[row % BLOCK..][..ROWS];
+                    if first == 0 { y.copy_from_slice(sums) } else { add_scaled(y, 1.0, sums) }
+                }
             }
-            for t in 0..T {
-                inputs[t] = x[t].wrapping_add(step * L::STEP * Self::INPUT_BYTES);
-            }
-            // SAFETY: `new` has checked that rows are whole steps, each input has one vector for each part of each
-            // step, and `product` has checked for the bfloat16 instruction.
-            unsafe { self.add(simd, steps, inputs, &mut sums) };
-        }
-        for t in (0..T).step_by(4 / ROWS) {
-            let [a, b] = [sums[t], sums[(t + 1).min(T - 1)]];
-            let four =
-                simd.sum4(if ROWS == 4 { [a[0], a[1], a[2 % ROWS], a[3 % ROWS]] } else { [a[0], a[1], b[0], b[1]] });
-            for (y, sums) in y[t..].iter_mut().zip(four.chunks_exact(ROWS)) {
-                let y = &mut y[row % BLOCK..][..ROWS];
-                if self.span.0 == 0 { y.copy_from_slice(sums) } else { add_scaled(y, 1.0, sums) }
-            }
+            first += self.span;
         }
     }
 }
@@ -207,7 +217,7 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
 pub unsafe fn widen<S: Simd, L: Layout>(simd: S, layout: L, piece: Piece, out: &mut [f32]) {
     let (tile, parts) =
         (FloatTile::<L, 1>::new(layout, piece.matrix), (L::STEP / S::LANES) >> usize::from(L::IS_PAIRED));
-    for (row, out) in piece.rows().zip(out.chunks_exact_mut(tile.span.1 * parts * S::LANES)) {
+    for (row, out) in piece.rows().zip(out.chunks_exact_mut(tile.steps.1 * parts * S::LANES)) {
         let row = tile.row(row);
         for (step, out) in out.chunks_exact_mut(parts * S::LANES).enumerate() {
             for part in 0..parts {

@@ -124,7 +124,7 @@ pub(super) trait Tile<S: Simd>: Copy {
 
     /// The tile for one span.
     #[inline(always)]
-    fn span(self, _index: usize, _spans: usize) -> Self {
+    fn span(self, _index: usize) -> Self {
         self
     }
 
@@ -236,7 +236,7 @@ impl Job<'_> {
             .map_or([codes, scales].map(|bytes| bytes.as_ptr_range().end), |next| next.bytes().map(<[u8]>::as_ptr));
         let [row_codes, row_scales] = self.piece.matrix.row_bytes;
         let mut resident_rows = if passes > FEW_PASSES { BLOCK } else { K::ROWS };
-        let spans = tile.spans();
+        let spans = if passes > 1 { tile.spans() } else { 1 };
         while resident_rows > K::ROWS && resident_rows * row_codes > RESIDENT_BYTES * spans {
             resident_rows /= 2;
         }
@@ -255,7 +255,7 @@ impl Job<'_> {
         let mut start = rows.start;
         while start < rows.end {
             for span in 0..spans {
-                let (tile, mut first) = (if spans > 1 { tile.span(span, spans) } else { tile }, 0);
+                let (tile, mut first) = (if spans > 1 { tile.span(span) } else { tile }, 0);
                 for left in (1..=passes).rev() {
                     // Even tiles, since a nearly empty one costs almost as much as a full one.
                     let count = share(self.tokens.len() - first, left);
