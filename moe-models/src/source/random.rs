@@ -105,16 +105,16 @@ fn random(format: Format, shape: [usize; 2], deviation: f32, seed: impl Hash) ->
     let peak = deviation * 3_f32.sqrt();
     let mut value = || (2.0 * rng.random::<f32>() - 1.0) * peak;
     match format {
-        Format::F32 => codes.as_chunks_mut().0.fill_with(|| value().to_le_bytes()),
-        Format::F16 => codes.as_chunks_mut().0.fill_with(|| f16::from_f32(value()).to_le_bytes()),
-        Format::Bf16 => codes.as_chunks_mut().0.fill_with(|| bf16::from_f32(value()).to_le_bytes()),
+        Format::F32 => fill(&mut codes, || value().to_le_bytes()),
+        Format::F16 => fill(&mut codes, || f16::from_f32(value()).to_le_bytes()),
+        Format::Bf16 => fill(&mut codes, || bf16::from_f32(value()).to_le_bytes()),
         Format::Tiled(bits) => {
             rng.fill_bytes(&mut codes);
             scales.as_chunks_mut().0.fill(f16::from_f32(peak / bits.zero() as f32).to_le_bytes());
         }
         Format::Fp8 { .. } => {
             // Magnitudes below 2, so never the code of NaN.
-            codes.fill_with(|| rng.random::<u8>() & 0xbf);
+            fill(&mut codes, || [rng.random::<u8>() & 0xbf]);
             scales.as_chunks_mut().0.fill(peak.to_le_bytes());
         }
         Format::Mxfp4 => {
@@ -128,6 +128,16 @@ fn random(format: Format, shape: [usize; 2], deviation: f32, seed: impl Hash) ->
         other => return Err(moe_core::Error::setting("weights", format!("cannot make random {other} weights")).into()),
     }
     Ok(HostMatrix::new(format, shape, codes.into(), scales.into())?)
+}
+
+/// Fills `codes` with values that repeat after a while: drawing them all would take longer than the benchmark.
+fn fill<const N: usize>(codes: &mut [u8], draw: impl FnMut() -> [u8; N]) {
+    // A prime above any vocabulary, so that no two rows are the same.
+    const PERIOD: usize = 1_000_003;
+    let mut periods = codes.as_chunks_mut().0.chunks_mut(PERIOD);
+    let first = periods.next().unwrap_or_default();
+    first.fill_with(draw);
+    periods.for_each(|later| later.copy_from_slice(&first[..later.len()]));
 }
 
 /// `count` copies of `bytes`, in memory that is mapped as a checkpoint's would be.
