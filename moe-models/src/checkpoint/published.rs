@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Config, Error, Located, ModelSpec, Param, Result, Role, WeightSource,
-    family::{Names, Stored, Weave},
+    family::{Names, Stored, Weave, aliases},
     spec::{ParamId, Part, Term},
 };
 
@@ -120,12 +120,10 @@ impl Published {
             for &param in &params {
                 let wrapped = |place: Place| Place { name: wrap(&place.name, wrapping), ..place };
                 let mut place = wrapped(Place::usual(spec, names, &params, param)?);
-                if let Some(other) = other_layout(param.id.part)
-                    .filter(|_| !source.has(&place))
-                    .map(|stored| wrapped(Place::new(spec, &params, param, &stored)))
-                    .filter(|other| source.has(other))
-                {
-                    place = other;
+                if !source.has(&place) {
+                    let others = aliases(param.id.part, names.stored(param.id.part, "decoder")?);
+                    let mut others = others.iter().map(|stored| wrapped(Place::new(spec, &params, param, stored)));
+                    place = others.find(|other| source.has(other)).unwrap_or(place);
                 }
                 let (names, count) = place.tensors();
                 names.iter().try_for_each(|name| source.find(&mut finder, &place, name, count).map(drop))?;
@@ -274,12 +272,6 @@ impl Place {
         let matrices = (0..count).into_par_iter().map(matrix).collect::<moe_core::Result<Vec<_>>>();
         matrices.map_err(|error| Error::tensor(name, format!("cannot be used: {error}")))
     }
-}
-
-/// Quantised releases of a family whose experts are stacked often give each a tensor of its own, under Qwen's names.
-fn other_layout(part: Part) -> Option<Stored> {
-    let Part::Experts(projection) = part else { return None };
-    Some(Stored::in_layer(format!("mlp.experts.{{e}}.{}_proj", projection.name())))
 }
 
 impl WeightSource for Published {

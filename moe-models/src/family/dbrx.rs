@@ -31,7 +31,11 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     // Here a null is not the default: it turns the normalising off.
     let weighting =
         if experts.0.get(key).is_some_and(|p| p.is_null()) { Weighting::Score } else { Weighting::Renormalize };
-    let config = config.with_default("rms_norm_eps", EPS).with_default("num_key_value_heads", 1);
+    let mut config = config.with_default("rms_norm_eps", EPS).with_default("num_key_value_heads", 1);
+    // When transformers 5 saves a config, it adds its own default beside the model's value.
+    if let Some(theta) = config.or("attn_config", Config::default())?.optional::<f64>("rope_theta")? {
+        config.replace("rope_parameters.rope_theta", theta);
+    }
     config.respelled(SPELLINGS, |config| {
         let steps = common::clip(config)?.into_iter().chain([Step::Rotate]).collect();
         let attention = AttentionSpec { steps, ..common::attention(config)? };

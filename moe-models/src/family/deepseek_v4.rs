@@ -23,9 +23,8 @@ const MAX_ITERATIONS: usize = 100;
 fn spec(config: &Config) -> Result<ModelSpec> {
     let (windowed, stretched, context) = attention(config)?;
     let indexer = deepseek::indexer(config, Pairing::Adjacent, stretched.width)?;
-    let ratios = common::per_layer::<usize>(config, "compress_ratios")?;
-    let ratios = ratios.ok_or_else(|| Error::config("compress_ratios", "is missing"))?;
-    let (moe, table_layers) = (moe(config)?, config.get::<usize>("num_hash_layers")?);
+    let (ratios, moe) = (ratios(config)?, moe(config)?);
+    let kinds = common::per_layer::<String>(config, "mlp_layer_types")?;
     let spec = common::transformer(config, (PositionSpec::InLayers, context), |layer| {
         let pooled = |ratio, blocks, indexer| CompressedSpec {
             rope: stretched.clone(),
@@ -39,7 +38,12 @@ fn spec(config: &Config) -> Result<ModelSpec> {
             DENSE_RATIO => pooled(DENSE_RATIO, 1, None),
             other => return Err(Error::config("compress_ratios", format!("has {other}, not 0, 4 or 128"))),
         };
-        let choice = if layer < table_layers { Choice::Table } else { Choice::Balanced };
+        let choice = match kinds.as_ref().map(|kinds| kinds[layer].as_str()) {
+            Some("hash_moe") => Choice::Table,
+            None if layer < config.get("num_hash_layers")? => Choice::Table,
+            Some("moe") | None => Choice::Balanced,
+            Some(other) => return Err(unknown("mlp_layer_types", other)),
+        };
         Ok(LayerSpec::new(attention, FeedForwardSpec::Moe(MoeSpec { choice, ..moe.clone() })))
     })?;
     let streams = StreamsSpec {
@@ -48,6 +52,47 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         eps: config.positive("hc_eps", None)? as f32,
     };
     Ok(ModelSpec { residual: ResidualSpec::Streams(streams), ..spec })
+}
+
+/// The tokens that each layer pools into a key, or 0. DeepSeek lists the numbers, and transformers 5 names them.
+fn ratios(config: &Config) -> Result<Vec<usize>> {
+    let Some(kinds) = common::per_layer::<String>(config, "layer_types")? else {
+        let ratios = common::per_layer(config, "compress_ratios")?;
+        return ratios.ok_or_else(|| Error::config("compress_ratios", "is missing"));
+    };
+    let rates = config.or("compress_rates", Config::default())?;
+    let ratio = |kind: &String| match kind.as_str() {
+        "sliding_attention" => Ok(0),
+        "compressed_sparse_attention" => rates.only(kind, SPARSE_RATIO).map(|()| SPARSE_RATIO),
+        "heavily_compressed_attention" => rates.only(kind, DENSE_RATIO).map(|()| DENSE_RATIO),
+        other => Err(unknown("layer_types", other)),
+    };
+    kinds.iter().map(ratio).collect()
+}
+
+fn unknown(key: &str, kind: &str) -> Error {
+    Error::config(key, format!("has `{kind}`, which is not implemented"))
+}
+
+/// The rotation of a layer that pools nothing, that of the others, and the context.
+fn rotations(config: &Config, turned: usize) -> Result<([RopeSpec; 2], usize)> {
+    let nested = config.or("rope_parameters", Config::default())?;
+    let read = |name: &str| {
+        let mut config = config.clone();
+        config.0.extend(nested.optional(name)?.map(|own| ("rope_parameters".into(), own)));
+        let (rope, context) = rope::read_over(&config, turned, 1e4)?;
+        Ok::<_, Error>((RopeSpec { pairing: Pairing::Adjacent, ..rope }, context))
+    };
+    let ((mut plain, _), (mut stretched, context)) = (read("main")?, read("compress")?);
+    // DeepSeek's own spelling has one set of keys for both.
+    if !nested.0.contains_key("compress") {
+        plain.scaling = RopeScaling::None;
+        stretched.theta = config.positive("compress_rope_theta", None)?;
+        if let RopeScaling::Yarn { magnitude, .. } = &mut stretched.scaling {
+            *magnitude = 1.0;
+        }
+    }
+    Ok(([plain, stretched], context))
 }
 
 /// The attention of a layer that pools nothing, the rotation of the others, and the context.
@@ -60,13 +105,7 @@ fn attention(config: &Config) -> Result<(CompressedSpec, RopeSpec, usize)> {
     if turned > head_width {
         return Err(Error::config("qk_rope_head_dim", format!("is {turned}, but a head has {head_width} channels")));
     }
-    let (mut stretched, context) = rope::read_over(config, turned, 1e4)?;
-    stretched.pairing = Pairing::Adjacent;
-    let plain = RopeSpec { scaling: RopeScaling::None, ..stretched };
-    stretched.theta = config.positive("compress_rope_theta", None)?;
-    if let RopeScaling::Yarn { magnitude, .. } = &mut stretched.scaling {
-        *magnitude = 1.0;
-    }
+    let ([plain, stretched], context) = rotations(config, turned)?;
     let groups = config.divisor("o_groups", heads, "heads")?;
     let windowed = CompressedSpec {
         heads,
@@ -94,6 +133,13 @@ fn moe(config: &Config) -> Result<MoeSpec> {
     Ok(moe)
 }
 
+impl Blend {
+    /// How checkpoints and GGUF files spell it.
+    pub(crate) fn hub_name(self) -> &'static str {
+        ["fn", "scale", "base"][self as usize]
+    }
+}
+
 fn stored(part: Part) -> Stored {
     let layer = |name: &str| Stored::at(format!("layers.{{l}}.{name}"));
     let numbered = |projection: Projection| ["w1", "w3", "w2"][projection as usize];
@@ -103,7 +149,7 @@ fn stored(part: Part) -> Stored {
         Pool::Places => layer(&format!("{owner}.compressor.ape")).bare(),
         Pool::Norm => layer(&format!("{owner}.compressor.norm")),
     };
-    let blend = |part: Blend| ["fn", "scale", "base"][part as usize];
+    let blend = Blend::hub_name;
     match part {
         Part::Embedding => Stored::at("embed"),
         Part::FinalNorm => Stored::at("norm"),

@@ -1,5 +1,6 @@
 //! Model families. Each is a function from its config to a [`ModelSpec`], and a table of tensor names.
 
+mod aliases;
 mod classes;
 mod common;
 mod dbrx;
@@ -21,6 +22,7 @@ mod shapes;
 mod stored;
 mod switch;
 
+pub(crate) use aliases::aliases;
 pub use classes::class_name;
 pub use stored::{Names, Stored, Suffix, Weave};
 

@@ -1,6 +1,7 @@
 use std::fs;
 
 use moe_models::{Checkpoint, Message};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::{Value, json};
 
 use crate::{Copy, fixture};
@@ -109,5 +110,39 @@ fn a_link_to_nothing_or_to_a_device_is_named_and_not_read() {
         let _ = fs::remove_file(copy.folder().join(file));
         std::os::unix::fs::symlink(target, copy.folder().join(file)).unwrap();
         assert_eq!(copy.tidy(Checkpoint::open_folder(copy.folder()).err().unwrap()), format!("DIR/{file}: {cause}"));
+    }
+}
+
+#[test]
+fn experts_may_be_fused_as_transformers_holds_them() {
+    let (original, copy) = (Checkpoint::open_folder(&fixture("mixtral")).unwrap(), Copy::of("mixtral"));
+    copy.edit(WEIGHTS, |bytes| {
+        let all = SafeTensors::deserialize(&bytes).unwrap();
+        let others = all.iter().filter(|(name, _)| !name.contains(".experts."));
+        let mut tensors: Vec<_> =
+            others.map(|(name, tensor)| (name.replace("block_sparse_moe", "mlp"), tensor)).collect();
+        let kinds = [("gate_up_proj", &["w1", "w3"][..], [4, 48, 32]), ("down_proj", &["w2"], [4, 32, 24])];
+        let fused = [0, 1].map(|layer| {
+            kinds.map(|(name, parts, shape)| {
+                let own =
+                    |expert, part| format!("model.layers.{layer}.block_sparse_moe.experts.{expert}.{part}.weight");
+                let names = (0..4).flat_map(|expert| parts.iter().map(move |part| own(expert, part)));
+                let values: Vec<u8> = names.flat_map(|name| all.tensor(&name).unwrap().data().to_vec()).collect();
+                (format!("model.layers.{layer}.mlp.experts.{name}"), shape, values)
+            })
+        });
+        for (name, shape, values) in fused.as_flattened() {
+            tensors.push((name.clone(), TensorView::new(Dtype::BF16, shape.into(), values).unwrap()));
+        }
+        safetensors::serialize(tensors, None).unwrap()
+    });
+    let fused = Checkpoint::open_folder(copy.folder()).unwrap();
+    for param in original.spec.params() {
+        let [found, wanted] = [&fused, &original].map(|checkpoint| checkpoint.weights.checked(&param).unwrap());
+        assert!(
+            found.iter().map(|matrix| matrix.decode()).eq(wanted.iter().map(|matrix| matrix.decode())),
+            "{}",
+            param.id
+        );
     }
 }

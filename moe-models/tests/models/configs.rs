@@ -34,6 +34,17 @@ fn the_rotary_base_is_read_in_either_place() {
 }
 
 #[test]
+fn dbrx_keeps_its_own_rotary_base_beside_the_default_that_transformers_saves() {
+    let config = json!({
+        "model_type": "dbrx", "vocab_size": 8, "d_model": 8, "n_layers": 1, "n_heads": 1, "max_seq_len": 64,
+        "attn_config": { "rope_theta": 5e5 }, "rope_parameters": { "rope_theta": 1e4, "rope_type": "default" },
+        "ffn_config": { "ffn_hidden_size": 8, "moe_num_experts": 2, "moe_top_k": 1 },
+    });
+    let spec = family::spec(&serde_json::from_value(config).unwrap()).unwrap();
+    assert_eq!(spec.positions.rope().unwrap().theta, 5e5);
+}
+
+#[test]
 fn random_experts_share_memory_only_when_allowed_and_routers_always_differ() {
     let spec = family::spec(&Config::read(&fixture("mixtral")).unwrap()).unwrap();
     let storage =
