@@ -106,6 +106,11 @@ fn a_gguf_file_of_any_family_computes_the_same_once_it_is_written_as_a_checkpoin
         let (source, out) = (open(&path), tempfile::tempdir().unwrap());
         let save = moe_models::checkpoint::Save::new(&source.config, &*source.weights, moe_core::Format::F32);
         save.write(out.path(), &Progress::default()).unwrap();
+        // The file's own scores are not exact, since the CPU rounds the inputs of its MXFP4 experts.
+        if path.ends_with("deepseek_v4.gguf") {
+            assert_scores(out.path(), &json(&path.with_extension("json")), "logprobs");
+            continue;
+        }
         let [before, after] = [source, open(out.path())].map(|checkpoint| {
             let settings = Settings { cache: CacheType::F32, ..Settings::default() };
             let mut engine = Engine::open(Cpu::device(1).unwrap(), &checkpoint, settings).unwrap();

@@ -27,9 +27,10 @@ fn errors(cli: &Cli, name: &str, model: &str, options: &str) -> Vec<f64> {
 }
 
 /// Those without a vocabulary.
-const BARE: [&str; 12] = [
+const BARE: [&str; 14] = [
     "dbrx",
     "deepseek_v2",
+    "deepseek_v2-early",
     "deepseek_v3",
     "deepseek_v32",
     "glm4_moe",
@@ -37,6 +38,7 @@ const BARE: [&str; 12] = [
     "gpt_oss",
     "llama4_text",
     "olmoe",
+    "phimoe",
     "qwen2_moe",
     "qwen3_5_moe_text",
     "qwen3_next",
@@ -52,6 +54,17 @@ fn every_architecture_matches_transformers() {
         assert!(errors.iter().all(|&error| error < 1e-4), "{name}: {errors:?}");
         assert_eq!(cli.json("inspect", &[&model])["total_parameters"], expected(name)["total_parameters"]);
     }
+}
+
+#[test]
+fn so_does_deepseek_v4_whose_experts_are_always_in_blocks() {
+    let (cli, name, model) = (Cli::new(), "deepseek_v4", "gguf/deepseek_v4.gguf");
+    let exact = errors(&cli, name, model, "--backend reference");
+    assert!(exact.iter().all(|&error| error < 1e-4), "{exact:?}");
+    // The CPU rounds their inputs to eight bits.
+    let rounded = errors(&cli, name, model, "--backend cpu");
+    assert!(rounded.iter().sum::<f64>() < 0.03 * rounded.len() as f64, "{rounded:?}");
+    assert_eq!(cli.json("inspect", &[&model])["total_parameters"], expected(name)["total_parameters"]);
 }
 
 #[test]

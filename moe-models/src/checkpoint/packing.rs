@@ -139,14 +139,19 @@ impl Packed<&RawTensor> {
             Self::Int4 { format, codes, scales } => (format, int4_to_e4m3(&codes.bytes), as_f32(name, scales)?),
             Self::Indices(tensor, bound) => {
                 let indices = tensor.bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes));
-                if let Some(index) = indices.clone().find(|index| !(0..bound as i64).contains(index)) {
-                    return Err(Error::tensor(name, format!("names expert {index}, but there are {bound}")));
-                }
-                (Format::F32, indices.flat_map(|index| (index as f32).to_le_bytes()).collect(), Bytes::new())
+                (Format::F32, expert_table(name, indices, bound)?, Bytes::new())
             }
         };
         HostMatrix::new(format, shape, codes, scales)
             .map_err(|error| Error::tensor(name, format!("is damaged: {error}")))
+    }
+}
+
+/// The codes, in [`Format::F32`], of a table that names some of `bound` experts.
+pub fn expert_table(name: &str, indices: impl Iterator<Item = i64> + Clone, bound: usize) -> Result<Bytes> {
+    match indices.clone().find(|index| !(0..bound as i64).contains(index)) {
+        Some(index) => Err(Error::tensor(name, format!("names expert {index}, but there are {bound}"))),
+        None => Ok(indices.flat_map(|index| (index as f32).to_le_bytes()).collect()),
     }
 }
 

@@ -40,6 +40,13 @@ pub const ARCHITECTURES: &[Architecture] = &[
     },
     Architecture { finish: deepseek, ..DEEPSEEK },
     Architecture { name: "deepseek32", model_type: "deepseek_v32", finish: indexed, ..DEEPSEEK },
+    Architecture {
+        name: "deepseek4",
+        model_type: "deepseek_v4",
+        keys: &[FINE_GRAINED, LATENT, COMPRESSED],
+        finish: compressed,
+        ..PLAIN
+    },
     Architecture { name: "glm-dsa", model_type: "glm_moe_dsa", finish: indexed, ..DEEPSEEK },
     Architecture { name: "glm4moe", model_type: "glm4_moe", keys: &[FINE_GRAINED], finish: glm, ..PLAIN },
     Architecture {
@@ -88,6 +95,13 @@ pub const ARCHITECTURES: &[Architecture] = &[
         ..PLAIN
     },
     Architecture { name: "olmoe", model_type: "olmoe", ..PLAIN },
+    Architecture {
+        name: "phimoe",
+        model_type: "phimoe",
+        keys: &[&[("attention.sliding_window", "sliding_window")]],
+        finish: phi,
+        ..PLAIN
+    },
     Architecture { name: "qwen2moe", model_type: "qwen2_moe", keys: &[QWEN], ..PLAIN },
     Architecture {
         name: "qwen35moe",
@@ -127,6 +141,16 @@ const LATENT: Keys = &[
     ("attention.indexer.key_length", "index_head_dim"),
     ("attention.indexer.top_k", "index_topk"),
 ];
+const COMPRESSED: Keys = &[
+    ("attention.sliding_window", "sliding_window"),
+    ("attention.output_group_count", "o_groups"),
+    ("attention.output_lora_rank", "o_lora_rank"),
+    ("attention.compress_rope_freq_base", "compress_rope_theta"),
+    ("hyper_connection.count", "hc_mult"),
+    ("hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters"),
+    ("hyper_connection.epsilon", "hc_eps"),
+    ("hash_layer_count", "num_hash_layers"),
+];
 const DELTA: Keys = &[
     ("ssm.conv_kernel", "linear_conv_kernel_dim"),
     ("ssm.state_size", "linear_key_head_dim"),
@@ -138,6 +162,7 @@ const DELTA: Keys = &[
 // Values of `expert_gating_func`.
 const SOFTMAX: u32 = 1;
 const SIGMOID: u32 = 2;
+const SQRT_SOFTPLUS: u32 = 4;
 
 fn set(config: &mut Map<String, Value>, key: &str, value: impl Into<Value>) -> Result<()> {
     config.insert(key.into(), value.into());
@@ -155,9 +180,13 @@ fn balanced(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
 }
 
 fn latent(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
-    let Some(head) = file.optional::<u32>("attention.key_length_mla")? else {
-        let problem = "is missing, as in files from before April 2025; convert the model again";
-        return Err(Error::config(&file.key("attention.key_length_mla"), problem));
+    let head: u32 = match file.optional("attention.key_length_mla")? {
+        Some(head) => head,
+        // Earlier files describe the heads that the latent expands to.
+        None => {
+            set(config, "v_head_dim", file.get::<u32>("attention.value_length")?)?;
+            file.get("attention.key_length")?
+        }
     };
     // The two multipliers of YaRN are equal in every published model, so the converter keeps a tenth of one.
     if let Some(tenth) = file.optional::<f64>("rope.scaling.yarn_log_multiplier")? {
@@ -169,6 +198,11 @@ fn latent(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
 
 fn deepseek(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
     latent(file, config)?;
+    // Earlier files leave the groups out. Their experts tell V2 and V3 from the models that have none.
+    if let (None, experts @ (160 | 256)) = (config.get("n_group"), file.optional("expert_count")?.unwrap_or(0)) {
+        set(config, "n_group", 8)?;
+        set(config, "topk_group", if experts == 160 { 3 } else { 4 })?;
+    }
     if file.has_any("exp_probs_b.bias") {
         return balanced(file, config);
     }
@@ -182,6 +216,30 @@ fn indexed(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
     latent(file, config)?;
     balanced(file, config)?;
     set(config, "indexer_types", file.per_layer("attention.indexer.types", ["shared", "full"]))
+}
+
+fn compressed(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    let limits = [file.numbers("swiglu_clamp_exp")?, file.numbers("swiglu_clamp_shexp")?].concat();
+    if limits.iter().any(|&limit| limit != limits[0]) {
+        return Err(Error::config(&file.key("swiglu_clamp_exp"), "is not the same for all experts and layers"));
+    }
+    set(config, "swiglu_limit", limits.first().copied())?;
+    let whole = |ratio: f64| if ratio.fract() == 0.0 { json!(ratio as i64) } else { json!(ratio) };
+    set(
+        config,
+        "compress_ratios",
+        Value::from_iter(file.numbers("attention.compress_ratios")?.into_iter().map(whole)),
+    )?;
+    file.only("expert_gating_func", SQRT_SOFTPLUS)
+}
+
+fn phi(file: &Source, config: &mut Map<String, Value>) -> Result<()> {
+    config.retain(|key, value| key != "sliding_window" || value != 0);
+    if rope(config)["rope_type"] == "longrope" {
+        // Files do not say this. It is that of Phi-3.5-MoE, the one model that has LongRoPE.
+        set(rope(config), "short_mscale", 1.243_163_121_016_122)?;
+    }
+    set(config, "lm_head_bias", file.has_any("output.bias"))
 }
 
 /// The share of each head that turns.

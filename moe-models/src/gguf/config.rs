@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::{
     Gguf,
     architecture::{ARCHITECTURES, Architecture},
-    tensors::ROPE_DIVISORS,
+    tensors::{ROPE_DIVISORS, SHORT_DIVISORS},
 };
 use crate::{Config, Error, ModelSpec, Result, family};
 
@@ -55,8 +55,13 @@ impl Gguf {
             let config = source.config()?;
             let spec = family::spec(&config).map_err(|error| source.respell(error))?;
             source.only("attention.causal", true)?;
-            source.only("rope.dimension_count", spec.positions.rope().map_or(0, |rope| rope.width))?;
-            source.only("rope.scaling.attn_factor", 1.0)?;
+            if let Some(rope) = spec.positions.rope() {
+                source.only("rope.dimension_count", rope.width)?;
+            }
+            // For LongRoPE, the converter writes a formula's value rather than the model's.
+            if !self.tensors.contains_key(SHORT_DIVISORS) {
+                source.only("rope.scaling.attn_factor", 1.0)?;
+            }
             Ok((config, spec))
         })
     }
@@ -92,9 +97,17 @@ impl Source<'_> {
         flags.map_or(Value::Null, |flags| flags.map(|flag| spellings[usize::from(flag != 0.0)]).collect())
     }
 
-    /// Whether some layer has a tensor of this name.
+    /// An array of numbers, or one number for all layers.
+    pub fn numbers(&self, key: &str) -> Result<Vec<f64>> {
+        let whole = self.key(key);
+        let each = self.file.metadata.numbers(&whole);
+        each.map_or_else(|| self.get(key).map(|one| vec![one]), |each| Ok(each.collect()))
+    }
+
+    /// Whether the file or some layer has a tensor of this name.
     pub fn has_any(&self, name: &str) -> bool {
-        self.file.tensors.keys().any(|whole| whole.strip_suffix(name).is_some_and(|start| start.ends_with('.')))
+        let is_scope = |start: &str| start.is_empty() || start.ends_with('.');
+        self.file.tensors.keys().any(|whole| whole.strip_suffix(name).is_some_and(is_scope))
     }
 
     fn keys(&self) -> impl DoubleEndedIterator<Item = Keys> {
@@ -103,9 +116,13 @@ impl Source<'_> {
 
     fn config(&self) -> Result<Config> {
         let mut config = self.translate(self.keys())?;
-        // The last layers may predict further tokens, and are skipped.
+        // The last layers may predict further tokens, and are skipped. Some converters leave them out of the count.
         if let Some(further) = self.optional::<u64>("nextn_predict_layers")? {
-            config.insert("num_hidden_layers".into(), self.get::<u64>("block_count")?.saturating_sub(further).into());
+            let first = self.get::<u64>("block_count")?.saturating_sub(further);
+            let has = |start: String| self.file.tensors.keys().any(|name| name.starts_with(&start));
+            if has(format!("blk.{first}.nextn.")) || !has(format!("blk.{first}.")) {
+                config.insert("num_hidden_layers".into(), first.into());
+            }
         }
         let embedding = self.file.tensors.get("token_embd.weight");
         let embedding = embedding.ok_or_else(|| Error::tensor("token_embd.weight", "is missing from the file"))?;
@@ -131,15 +148,18 @@ impl Source<'_> {
         if *kind == "none" || (!is_stretched && (*kind == "linear" || *kind == "yarn")) {
             *kind = "default".into();
         }
-        if let Some(tensor) = self.file.tensors.get(ROPE_DIVISORS) {
-            if *kind != "default" {
-                return Err(Error::tensor(ROPE_DIVISORS, format!("is not implemented together with {kind} scaling")));
+        for (name, scaling, key) in
+            [(ROPE_DIVISORS, "divisors", "divisors"), (SHORT_DIVISORS, "longrope", "short_factor")]
+        {
+            let (Some(tensor), kind) = (self.file.tensors.get(name), &mut rope["rope_type"]) else { continue };
+            if *kind != "default" && *kind != scaling {
+                return Err(Error::tensor(name, format!("is not implemented together with {kind} scaling")));
             }
-            let [pairs @ ..=MAX_PAIRS] = tensor.entry.shape[..] else {
-                return Err(Error::tensor(ROPE_DIVISORS, "must have one value for each pair of channels"));
+            let (&[pairs @ ..=MAX_PAIRS], false) = (&tensor.entry.shape[..], tensor.entry.has_integers) else {
+                return Err(Error::tensor(name, "must have one float for each pair of channels"));
             };
-            *kind = "divisors".into();
-            rope.insert("divisors".into(), tensor.matrices(1, [1, pairs])?[0].decode().into_iter().collect());
+            *kind = scaling.into();
+            rope.insert(key.into(), tensor.matrices(1, [1, pairs])?[0].decode().into_iter().collect());
         }
         Ok(rope)
     }

@@ -62,7 +62,9 @@ impl Metadata {
 
 /// A tensor's place in its file.
 pub struct Entry {
+    /// F32 for integers, which are as large.
     pub format: Format,
+    pub has_integers: bool,
     /// The slowest dimension first, and without leading ones.
     pub shape: Vec<usize>,
     /// Inside the file, and as long as the format and shape say.
@@ -193,12 +195,17 @@ impl<'a> Reader<'a> {
         let sizes = (0..rank).map(|_| self.count("values along a tensor", u32::MAX as usize));
         let mut shape = sizes.collect::<Parsed<Vec<_>>>()?;
         let (number, start) = (self.u32()?, self.count("bytes before a tensor", usize::MAX / 2)?);
-        let format = types::format(number).map_err(|problem| format!("its tensor `{name}` {problem}"))?;
+        let has_integers = number == types::I32;
+        let format = if has_integers { Ok(Format::F32) } else { types::format(number) };
+        let format = format.map_err(|problem| format!("its tensor `{name}` {problem}"))?;
         let rows = shape[1..].iter().try_fold(1_usize, |rows, &size| rows.checked_mul(size));
         let lens = rows.and_then(|rows| format.byte_lens(rows, shape[0]));
         shape.reverse();
         let (len, _) = lens.ok_or_else(|| damaged(format!("the tensor `{name}` cannot be {format}{shape:?}")))?;
-        Ok((name, Entry { format, shape: without_leading_ones(&shape).into(), range: start..start + len }))
+        Ok((
+            name,
+            Entry { format, has_integers, shape: without_leading_ones(&shape).into(), range: start..start + len },
+        ))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     family::{Stored, Weave},
-    spec::{Delta, ParamId, Part, Term},
+    spec::{Block, Delta, ParamId, Part, Pool, Term},
 };
 
 const DELTA_INPUTS: &[Part] =
@@ -25,6 +25,10 @@ pub fn places(part: Part) -> Vec<Stored> {
             fused("ssm_beta_alpha", DELTA_RATES, Weave::Whole),
         ]
     };
+    let expanded = |name| vec![Stored::at(name), fused("attn_kv_b", &[Part::KeyUp, Part::ValueUp], Weave::Whole)];
+    let pool = |owner: &str, part: Pool| {
+        own(&[&format!("{owner}_compressor_{}", ["kv", "gate", "ape", "norm"][part as usize])])
+    };
     match part {
         Part::Embedding => own(&["token_embd"]),
         Part::FinalNorm => own(&["output_norm"]),
@@ -34,15 +38,21 @@ pub fn places(part: Part) -> Vec<Stored> {
         Part::OutputGate => vec![gated()],
         Part::Key => vec![Stored::at("attn_k"), qkv()],
         Part::Value => vec![Stored::at("attn_v"), qkv()],
-        Part::Output => own(&["attn_output"]),
+        Part::Output => own(&["attn_output", "attn_output_b"]),
+        Part::OutputDown => own(&["attn_output_a"]),
         Part::QueryNorm => own(&["attn_q_norm", "attn_q_a_norm"]),
         Part::KeyNorm => own(&["attn_k_norm", "attn_kv_a_norm"]),
         Part::Sinks => own(&["attn_sinks"]),
         Part::QueryDown => own(&["attn_q_a"]),
         Part::QueryUp => own(&["attn_q_b"]),
-        Part::Latent => own(&["attn_kv_a_mqa"]),
-        Part::KeyUp => own(&["attn_k_b"]),
-        Part::ValueUp => own(&["attn_v_b"]),
+        Part::Latent => own(&["attn_kv_a_mqa", "attn_kv"]),
+        Part::KeyUp => expanded("attn_k_b"),
+        Part::ValueUp => expanded("attn_v_b"),
+        Part::Compressor(part) => pool("attn", part),
+        Part::IndexCompressor(part) => pool("indexer", part),
+        Part::Blend(Block::Attention, part) => own(&[&format!("hc_attn_{}", part.hub_name())]),
+        Part::Blend(Block::FeedForward, part) => own(&[&format!("hc_ffn_{}", part.hub_name())]),
+        Part::Blend(_, part) => own(&[&format!("output_hc_{}", part.hub_name())]),
         Part::IndexQuery => own(&["indexer.attn_q_b"]),
         Part::IndexWeights => own(&["indexer.proj"]),
         Part::IndexKey => own(&["indexer.attn_k"]),
@@ -61,6 +71,7 @@ pub fn places(part: Part) -> Vec<Stored> {
         Part::FeedForwardNorm => own(&["ffn_norm", "post_attention_norm", "attn_output_norm"]),
         Part::Router => own(&["ffn_gate_inp"]),
         Part::Balance => own(&["exp_probs_b"]),
+        Part::RouteTable => own(&["ffn_gate_tid2eid"]),
         Part::Experts(projection) => {
             let name = projection.name();
             let mut places: Vec<_> = own(&[&format!("ffn_{name}_exps"), &format!("ffn_{name}.{{e}}")]);

@@ -14,12 +14,17 @@ use moe_core::{Format, HostMatrix};
 use super::{Gguf, Shared, header::Entry, names};
 use crate::{
     Error, Extent, Located, ModelSpec, Param, Result, WeightSource,
-    checkpoint::{Place, matrix, pick_rows},
+    checkpoint::{Place, expert_table, matrix, pick_columns, pick_rows},
     spec::{Delta, ParamId, Part, Term},
 };
 
 /// Divides each rotary frequency.
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// The same for LongRoPE, within the original context.
+pub const SHORT_DIVISORS: &str = "rope_factors_short.weight";
+/// The endings of tensors that no text needs: LongRoPE past the original context, a second copy of the latent's maps,
+/// and a bias for routing images.
+const SPARE: [&str; 3] = ["rope_factors_long.weight", ".attn_kv_b.weight", ".exp_probs_b_vl.bias"];
 
 /// A tensor in its mapped file.
 pub struct Tensor {
@@ -76,29 +81,44 @@ struct Cut {
     stored: [usize; 2],
     /// The parameter's rows, if there are others.
     runs: Option<Vec<Range<usize>>>,
+    /// Whether those rows are its columns.
+    is_transposed: bool,
     shape: [usize; 2],
 }
 
 impl Cut {
+    /// Blocks run along rows, so only floats hold their transpose exactly.
+    fn format(&self, stored: Format) -> Format {
+        if self.is_transposed && matches!(stored, Format::Gguf(_)) { Format::F32 } else { stored }
+    }
+
     fn apply(&self, stored: HostMatrix) -> Result<HostMatrix> {
         let Some(runs) = &self.runs else { return Ok(stored) };
-        matrix(stored.format(), self.shape, &[pick_rows(&stored, runs)?.codes().clone()])
+        let rows = pick_rows(&stored, runs)?;
+        match rows.format() {
+            format if !self.is_transposed => matrix(format, self.shape, &[rows.codes().clone()]),
+            Format::Gguf(_) => Ok(HostMatrix::from_f32(rows.decode().t())?),
+            _ => Ok(pick_columns(&rows, std::slice::from_ref(&(0..rows.cols())))?),
+        }
     }
 }
 
 impl Gguf {
     /// The format of each parameter. Refuses missing, misshapen and surplus tensors.
     pub(crate) fn formats(&self, spec: &ModelSpec) -> Result<HashMap<ParamId, Format>> {
-        let (mut formats, mut used) = (HashMap::new(), HashSet::from([ROPE_DIVISORS]));
+        let (mut formats, mut used) = (HashMap::new(), HashSet::from([ROPE_DIVISORS, SHORT_DIVISORS]));
         for param in spec.params() {
-            let Found { tensors, .. } = self.find(spec, &param)?;
-            formats.insert(param.id, tensors[0].1.entry.format);
+            let Found { tensors, cut } = self.find(spec, &param)?;
+            formats.insert(param.id, cut.format(tensors[0].1.entry.format));
             used.extend(tensors.iter().map(|(name, _)| name));
         }
         let architecture: String = self.key(|keys| keys.get("general.architecture"))?;
         let further = spec.layers.len()..self.key(|keys| keys.get(&format!("{architecture}.block_count")))?;
         let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
-        let is_spare = |name: &str| used.contains(name) || layer(name).is_some_and(|layer| further.contains(&layer));
+        let is_spare = |name: &str| {
+            let is_further = layer(name).is_some_and(|layer| further.contains(&layer));
+            used.contains(name) || is_further || SPARE.iter().any(|ending| name.ends_with(ending))
+        };
         match self.tensors.keys().find(|name| !is_spare(name)) {
             Some(name) => Err(Error::tensor(name, "is in the file, but not in the model that its metadata describes")),
             None => Ok(formats),
@@ -109,27 +129,32 @@ impl Gguf {
         let places = names::places(param.id.part);
         let is_here = |stored: &_| self.tensors.contains_key(&names::full_name(param.id, stored).replace("{e}", "0"));
         let stored = places.iter().find(|stored| is_here(stored)).unwrap_or(&places[0]);
-        let mut cut = Cut { stored: param.shape, runs: None, shape: param.shape };
+        let mut cut = Cut { stored: param.shape, runs: None, is_transposed: false, shape: param.shape };
         if let Some(layer) = param.id.layer.filter(|_| !stored.fused.is_empty()) {
             let Place { shape, runs, .. } = Place::new(spec, &spec.layer_params(layer), *param, stored);
             if shape.iter().product::<usize>() > param.shape.iter().product() {
-                (cut.stored, cut.runs) = (shape, Some(runs));
+                cut = Cut { stored: shape, runs: Some(runs), is_transposed: param.id.part == Part::KeyUp, ..cut };
             }
         }
         let (name, [rows, cols]) = (names::full_name(param.id, stored), cut.stored);
+        let get = |name: &str, count| self.get(name, [count, rows, cols], param.id.part == Part::RouteTable);
         let tensors = match name.contains("{e}") {
-            true => (0..param.count).map(|e| self.get(&name.replace("{e}", &e.to_string()), [1, rows, cols])).collect(),
-            false => self.get(&name, [param.count, rows, cols]).map(|tensor| vec![tensor]),
+            true => (0..param.count).map(|e| get(&name.replace("{e}", &e.to_string()), 1)).collect(),
+            false => get(&name, param.count).map(|tensor| vec![tensor]),
         };
         Ok(Found { tensors: tensors?, cut })
     }
 
-    fn get(&self, name: &str, shape: [usize; 3]) -> Result<(&str, &Tensor)> {
+    /// Its matrices may have an axis of their own, or follow each other in a tall one.
+    fn get(&self, name: &str, shape: [usize; 3], has_integers: bool) -> Result<(&str, &Tensor)> {
         let found = self.tensors.get_key_value(name);
         let (name, tensor) = found.ok_or_else(|| Error::tensor(name, "is missing from the file"))?;
+        if tensor.entry.has_integers != has_integers {
+            return Err(Error::tensor(name, if has_integers { "must have the type I32" } else { "cannot be I32" }));
+        }
         let axes = |shape: &[usize]| shape.iter().copied().filter(|&axis| axis != 1).collect::<Vec<_>>();
         match [axes(&tensor.entry.shape), axes(&shape)] {
-            [found, wanted] if found == wanted => Ok((name, tensor)),
+            [found, wanted] if found == wanted || found == axes(&[shape[0] * shape[1], shape[2]]) => Ok((name, tensor)),
             [found, wanted] => {
                 Err(Error::tensor(name, format!("has shape {found:?}, but the metadata implies {wanted:?}")))
             }
@@ -161,7 +186,13 @@ impl WeightSource for Weights {
         let Found { tensors, cut } = self.0.find(&self.1, param)?;
         let stored = tensors.iter().map(|(_, tensor)| tensor.matrices(param.count / tensors.len(), cut.stored));
         let stored = stored.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+        let bound = param.id.layer.and_then(|layer| self.1.layer(layer).moe()).map_or(0, |moe| moe.experts);
+        let table = |stored: HostMatrix| {
+            let indices = stored.codes().as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into());
+            matrix(Format::F32, param.shape, &[expert_table(tensors[0].0, indices, bound)?])
+        };
         match self.restoration(param) {
+            _ if param.id.part == Part::RouteTable => stored.map(table).collect(),
             Some(undo) => stored.map(|vector| Ok(HostMatrix::from_f32(vector.decode().mapv(&undo).view())?)).collect(),
             None => stored.map(|matrix| cut.apply(matrix)).collect(),
         }
@@ -174,6 +205,18 @@ impl WeightSource for Weights {
             let assemble = move |bytes: &[Bytes]| cut.apply(matrix(format, cut.stored, bytes)?);
             Located::stacked(&[extent], param.count / tensors.len(), assemble)
         });
-        Ok(self.restoration(param).is_none().then(|| located.collect()))
+        Ok((self.restoration(param).is_none() && param.id.part != Part::RouteTable).then(|| located.collect()))
     }
+}
+
+#[test]
+fn rows_of_blocks_are_transposed_without_changing_a_value() -> Result<()> {
+    let format = Format::Gguf(moe_core::format::gguf::Kind::Q8_0);
+    // Row `r` has the scale 0.5, and the codes from `10 * r` up.
+    let codes = (0..3).flat_map(|row| [0, 0x38].into_iter().chain((10 * row..).take(32))).collect();
+    let cut = Cut { stored: [3, 32], runs: Some(vec![0..1, 2..3]), is_transposed: true, shape: [32, 2] };
+    let found = cut.apply(matrix(format, cut.stored, &[codes])?)?;
+    assert_eq!(found.format(), cut.format(format));
+    assert_eq!(found.decode(), ndarray::Array2::from_shape_fn([32, 2], |(row, col)| 0.5 * (20 * col + row) as f32));
+    Ok(())
 }

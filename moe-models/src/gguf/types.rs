@@ -7,6 +7,9 @@ const NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5
     IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 TQ2_0 - - - MXFP4 \
     NVFP4 Q1_0 Q2_0 F8_E4M3";
 
+/// The type of a table of experts.
+pub const I32: u32 = 26;
+
 /// The format of a type, or why it has none.
 pub fn format(number: u32) -> Result<Format, String> {
     let name = NAMES.split(' ').nth(number as usize).filter(|&name| name != "-");

@@ -59,7 +59,7 @@ const PRE_TOKENIZERS: &[(&[&str], Words)] = &[
     (&["gpt-4o", "llama4"], Words::Patterns(&[BY_CASE])),
     (&["kimi-k2"], Words::Patterns(&[HAN_APART])),
     (&["deepseek-llm"], Words::Patterns(DEEPSEEK_2)),
-    (&["deepseek-v3"], Words::Patterns(DEEPSEEK_3)),
+    (&["deepseek-v3", "joyai-llm"], Words::Patterns(DEEPSEEK_3)),
 ];
 const THREE_DIGITS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const ONE_DIGIT: &str =
@@ -140,11 +140,18 @@ impl Gguf {
     pub(super) fn end_tokens(&self) -> Result<Vec<u32>> {
         let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| self.id(role).transpose());
         let mut ids = named.collect::<Result<Vec<_>>>()?;
-        let ends = |token: &Token| token.kind == CONTROL && END_SPELLINGS.contains(&&*token.text);
+        // gpt-oss has Phi's end of a turn too, but goes on after it.
+        let is_phi = self.is_phi()?;
+        let is_end = |text: &str| END_SPELLINGS.contains(&text) || (is_phi && text == "<|end|>");
+        let ends = |token: &Token| token.kind == CONTROL && is_end(&token.text);
         ids.extend((0..).zip(self.tokens()).filter(|(_, token)| ends(token)).map(|(id, _)| id));
         ids.sort_unstable();
         ids.dedup();
         Ok(ids)
+    }
+
+    fn is_phi(&self) -> Result<bool> {
+        self.key(|keys| Ok(keys.get::<String>("general.architecture")?.starts_with("phi")))
     }
 
     fn chat_template(&self) -> Result<Option<String>> {
@@ -181,11 +188,14 @@ impl Gguf {
         json["model"]["vocab"] = tokens.iter().zip(0_u32..).map(|(token, id)| (token.text.clone(), id)).collect();
         let added =
             tokens.iter().enumerate().filter(|(_, token)| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
+        // Phi's marks of a turn take the white space after them along.
+        let is_phi = self.is_phi()?;
+        let strips = |text: &str| is_phi && !["<unk>", "<s>", "<|endoftext|>"].contains(&text);
         json["added_tokens"] = added
             .map(|(id, Token { text, kind })| {
                 json!({
                     "id": id, "content": text, "special": *kind != USER_DEFINED,
-                    "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                    "single_word": false, "lstrip": false, "rstrip": strips(text), "normalized": false,
                 })
             })
             .collect();
