@@ -7,6 +7,7 @@
 // Tiles index several register arrays by the same counters.
 #![allow(clippy::needless_range_loop)]
 
+mod bypass;
 mod forecast;
 mod kernel;
 mod limits;
@@ -17,8 +18,12 @@ mod repacked;
 mod simd;
 mod weights;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Instant,
+};
 
+use bypass::Bypass;
 use bytes::Bytes;
 use forecast::Forecast;
 pub use limits::Limits;
@@ -113,7 +118,12 @@ impl Backend for Cpu {
     fn compile(&self, ops: &[CheckedOp]) -> Result<Option<Box<dyn Replay>>> {
         let threads = self.0.lock().unwrap_or_else(PoisonError::into_inner).threads();
         let forecast = Arc::new(Forecast::new(ops, threads)?);
-        Ok(Some(Box::new(Compiled { executor: self.0.clone(), ops: ops.to_vec(), forecast })))
+        Ok(Some(Box::new(Compiled {
+            executor: self.0.clone(),
+            ops: ops.to_vec(),
+            forecast,
+            bypass: Bypass::default(),
+        })))
     }
 }
 
@@ -122,11 +132,16 @@ struct Compiled {
     executor: Arc<Mutex<Executor>>,
     ops: Vec<CheckedOp>,
     forecast: Arc<Forecast>,
+    bypass: Bypass,
 }
 
 impl Replay for Compiled {
     fn replay(&mut self) -> Result<()> {
-        self.executor.lock().unwrap_or_else(PoisonError::into_inner).run_all(&self.ops, &self.forecast)
+        let mut executor = self.executor.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = Instant::now();
+        executor.run_all(&self.ops, &self.forecast, self.bypass.is_on())?;
+        self.bypass.record(start.elapsed());
+        Ok(())
     }
 }
 

@@ -9,14 +9,13 @@ use arrayvec::ArrayVec;
 use moe_core::{CacheType, PAGE_TOKENS, op::CacheRole};
 
 use super::{
+    ahead::Onward,
     cache::{PageLayout, code_bytes},
+    codes::{Codes, Start, Strided, multiply},
     latent::Weighted,
     rows, words,
 };
-use crate::{
-    memory::LINE,
-    simd::{Isa, Level, MAX_LANES, Simd, enabled, prefetch, with_simd},
-};
+use crate::simd::{Isa, MAX_LANES, Simd, math, with_simd};
 
 /// Long enough that merging is cheap, short enough that a tile's scores stay in the first cache level.
 pub const SEGMENT: usize = 8 * PAGE_TOKENS;
@@ -24,9 +23,6 @@ pub const SEGMENT: usize = 8 * PAGE_TOKENS;
 pub const QUERIES: usize = 6;
 /// The most tiles that go through a segment together.
 pub const BUNDLE: usize = 8;
-
-/// Where slabs follow each other, the prefetch runs this much more than a slab ahead.
-const EXTRA_LEAD: usize = 4 << 10;
 
 /// One cache, as one head of one sequence sees it.
 #[derive(Clone, Copy)]
@@ -62,6 +58,8 @@ pub struct Queries<'a> {
     pub values: CacheHead<'a>,
     pub value_width: usize,
     pub soft_cap: Option<f32>,
+    /// Whether slabs [bypass](crate::bypass) the larger caches.
+    pub bypasses: bool,
 }
 
 /// Floats in one query's unfinished softmax: the weighted values, then the largest score and the mass.
@@ -154,37 +152,46 @@ fn attend_with<S: Simd>(
         QUERIES * partial_len(first.value_width),
         first.values.layout.role == CacheRole::Keys && !first.values.layout.has_words,
     );
-    let next_slab = |role, index: usize, page: usize| {
-        let other_head = tiles[index..].iter().find(|tile| tile.keys.head != tiles[index].keys.head);
+    // For each tile: its place among those of its head, how many those are, and the first tile of the next head.
+    let mut turns = ArrayVec::<_, BUNDLE>::new();
+    for sharing in tiles.chunk_by(|a, b| a.keys.head == b.keys.head) {
+        let other_head = tiles.get(turns.len() + sharing.len());
+        turns.extend((0..sharing.len()).map(|pass| (pass, sharing.len(), other_head)));
+    }
+    let onward = |role, index: usize, page: usize| {
+        let (pass, passes, other_head) = turns[index];
         let (tile, page) = other_head.map_or((first, page + 1), |tile| (tile, page));
-        match role {
+        let next = match role {
             CacheRole::Keys if page < pages.end => tile.keys.address(first_page + page),
             CacheRole::Keys if !is_latent => tile.values.address(first_page + pages.start),
             CacheRole::Values if page < pages.end => tile.values.address(first_page + page),
             _ => after,
-        }
+        };
+        Onward { next, pass, passes, bypasses: first.bypasses && !is_latent }
     };
     for page in pages.clone() {
         for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {
             let slab = tile.keys.slab(first_page + page).filter(|_| pages_of(&seen[index]).contains(&page));
             let (Some(slab), layout, count) = (slab, tile.keys.layout, tile.visible.len()) else { continue };
-            let ahead = next_slab(CacheRole::Keys, index, page);
+            let onward = onward(CacheRole::Keys, index, page);
             if layout.has_words && simd.has_word_dot() {
-                let product =
-                    words::Scores { queries: tile.vectors, width: layout.width, slab, ahead: lead(slab, ahead) };
+                let product = words::Scores { queries: tile.vectors, width: layout.width, slab, onward };
                 product.write(simd, &mut scores[..count], page);
                 continue;
             }
             let b = Codes { kind: layout.kind, bytes: slab, cols: PAGE_TOKENS, rows: layout.width };
             let out = Strided(&mut scores.as_flattened_mut()[page * PAGE_TOKENS..], SEGMENT);
-            multiply(simd, count, Strided(tile.vectors, layout.width), b, ahead, Start::Zero, out);
+            multiply(simd, count, Strided(tile.vectors, layout.width), b, onward, Start::Zero, out);
             scale_by_tokens(layout, slab, &mut scores[..count], page);
         }
     }
+    let mut softmaxes = ArrayVec::<_, BUNDLE>::new();
     for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {
         let partials = &mut partials[index * tile_len..][..tile_len / QUERIES * tile.visible.len()];
-        tile.weigh(simd, base, seen[index].end, scores, partials);
+        partials.fill(0.0);
+        softmaxes.push(tile.start_softmax(simd, base, seen[index].end, scores));
         if is_latent {
+            softmaxes[index].weigh(simd, &mut scores[..tile.visible.len()], pages_of(&seen[index]));
             tile.sum_keys(simd, first_page, seen[index].clone(), scores, partials);
         }
     }
@@ -193,11 +200,35 @@ fn attend_with<S: Simd>(
             // Only places that some query sees: the others may hold NaN, which a weight of zero would not cancel.
             let (places, count) = (within(&seen[index], page * PAGE_TOKENS, PAGE_TOKENS), tile.visible.len());
             let Some(slab) = tile.values.slab(first_page + page).filter(|_| !places.is_empty()) else { continue };
+            // A page at a time, this is over before the prefetches in flight have landed, so memory never idles.
+            softmaxes[index].weigh(simd, &mut scores[..count], page..page + 1);
             scale_by_tokens(tile.values.layout, slab, &mut scores[..count], page);
             let weights = Strided(&scores.as_flattened()[page * PAGE_TOKENS + places.start..], SEGMENT);
             let b = tile.value_rows(slab, places, &mut scratch.values);
             let out = Strided(&mut partials[index * tile_len..], tile_len / QUERIES);
-            multiply(simd, count, weights, b, next_slab(CacheRole::Values, index, page), Start::Output, out);
+            multiply(simd, count, weights, b, onward(CacheRole::Values, index, page), Start::Output, out);
+        }
+    }
+    for ((tile, softmax), partials) in tiles.iter().zip(&softmaxes).zip(partials.chunks_mut(tile_len)) {
+        for (query, partial) in partials.chunks_mut(tile_len / QUERIES).take(tile.visible.len()).enumerate() {
+            set_statistics(partial, (softmax.peaks[query], math::sum(simd, softmax.masses[query])));
+        }
+    }
+}
+
+/// For each query of a tile, its largest score in the segment and the sum of its weights so far.
+struct Softmax<S: Simd> {
+    peaks: [f32; QUERIES],
+    masses: [S::F; QUERIES],
+}
+
+impl<S: Simd> Softmax<S> {
+    /// Turns the scores of some pages into weights.
+    #[inline(always)]
+    fn weigh(&mut self, simd: S, scores: &mut [[f32; SEGMENT]], pages: Range<usize>) {
+        for ((scores, &peak), mass) in scores.iter_mut().zip(&self.peaks).zip(&mut self.masses) {
+            let scores = &mut scores[pages.start * PAGE_TOKENS..][..pages.len() * PAGE_TOKENS];
+            *mass = rows::exponentiate_part(simd, scores, peak, *mass);
         }
     }
 }
@@ -209,17 +240,12 @@ impl Queries<'_> {
         start..end.min(self.keys.pages.len() * PAGE_TOKENS)
     }
 
-    /// Turns the first `len` scores of a segment into weights, and starts the partials with their statistics.
+    /// Caps and masks the first `len` scores of a segment, and finds the largest.
     #[inline(always)]
-    fn weigh<S: Simd>(&self, simd: S, base: usize, len: usize, scores: &mut [[f32; SEGMENT]], partials: &mut [f32]) {
-        partials.fill(0.0);
-        let partials = partials.chunks_mut(partial_len(self.value_width));
-        for ((scores, visible), partial) in scores.iter_mut().zip(self.visible).zip(partials) {
+    fn start_softmax<S: Simd>(&self, simd: S, base: usize, len: usize, scores: &mut [[f32; SEGMENT]]) -> Softmax<S> {
+        let mut softmax = Softmax { peaks: [0.0; QUERIES], masses: [simd.splat(0.0); QUERIES] };
+        for ((scores, visible), peak) in scores.iter_mut().zip(self.visible).zip(&mut softmax.peaks) {
             let (visible, scores) = (within(visible, base, len), &mut scores[..len.next_multiple_of(PAGE_TOKENS)]);
-            if visible.is_empty() {
-                scores.fill(0.0);
-                continue;
-            }
             if let Some(cap) = self.soft_cap {
                 scores[visible.clone()].iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
             }
@@ -227,8 +253,11 @@ impl Queries<'_> {
                 scores[..visible.start].fill(f32::NEG_INFINITY);
                 scores[visible.end..].fill(f32::NEG_INFINITY);
             }
-            set_statistics(partial, rows::exponentiate(simd, scores));
+            if !visible.is_empty() {
+                *peak = rows::largest(simd, scores);
+            }
         }
+        softmax
     }
 
     /// The second product of latent attention.
@@ -273,12 +302,6 @@ impl Queries<'_> {
     }
 }
 
-/// Where to prefetch from while `slab` is read, if `next` is read after it.
-#[inline(always)]
-fn lead(slab: &[u8], next: *const u8) -> *const u8 {
-    next.wrapping_add(if next == slab.as_ptr_range().end { EXTRA_LEAD } else { 0 })
-}
-
 /// The shortest range that holds all of them.
 #[inline(always)]
 fn hull(ranges: impl Iterator<Item = Range<usize>>) -> Range<usize> {
@@ -307,141 +330,5 @@ fn scale_by_tokens(layout: PageLayout, slab: &[u8], scores: &mut [[f32; SEGMENT]
                 *score *= scale;
             }
         }
-    }
-}
-
-/// Rows of floats, and the distance between them.
-#[derive(Clone, Copy)]
-struct Strided<T>(T, usize);
-
-/// A row-major matrix of cache codes.
-#[derive(Clone, Copy)]
-struct Codes<'a> {
-    kind: CacheType,
-    bytes: &'a [u8],
-    rows: usize,
-    /// A multiple of [`MAX_LANES`].
-    cols: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Start {
-    Zero,
-    Output,
-}
-
-/// `out[m] = start + a[m] · b` for `count` rows, while as many bytes as `b` has are prefetched from `ahead`.
-#[inline(always)]
-fn multiply<S: Simd>(
-    simd: S,
-    count: usize,
-    a: Strided<&[f32]>,
-    b: Codes,
-    ahead: *const u8,
-    start: Start,
-    out: Strided<&mut [f32]>,
-) {
-    assert!((1..=QUERIES).contains(&count) && b.cols.is_multiple_of(MAX_LANES), "a tile of queries and whole vectors");
-    let fits = (count - 1) * a.1 + b.rows <= a.0.len() && (count - 1) * out.1 + b.cols <= out.0.len();
-    assert!(fits && b.rows * b.cols * code_bytes(b.kind) <= b.bytes.len(), "operands hold their shapes");
-    let ahead = lead(b.bytes, ahead);
-    let job = Product { a: Strided(a.0.as_ptr(), a.1), b, ahead, start, out: Strided(out.0.as_mut_ptr(), out.1) };
-    // SAFETY: the lengths are checked above, and each constant is the kind's size.
-    unsafe {
-        match b.kind {
-            CacheType::F32 => job.by_count::<S, 4>(simd, count),
-            CacheType::F16 => job.by_count::<S, 2>(simd, count),
-            CacheType::Q8 => job.by_count::<S, 1>(simd, count),
-        }
-    }
-}
-
-/// The operands of [`multiply`]. Its methods need them valid for `count` or `M` rows of codes of `BYTES` bytes.
-struct Product<'a> {
-    a: Strided<*const f32>,
-    b: Codes<'a>,
-    ahead: *const u8,
-    start: Start,
-    out: Strided<*mut f32>,
-}
-
-impl Product<'_> {
-    #[inline(always)]
-    unsafe fn by_count<S: Simd, const BYTES: usize>(&self, simd: S, count: usize) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match count {
-                1 => enabled!(simd, self.by_columns::<S, BYTES, 1>(simd)),
-                2 => enabled!(simd, self.by_columns::<S, BYTES, 2>(simd)),
-                3 => enabled!(simd, self.by_columns::<S, BYTES, 3>(simd)),
-                4 => enabled!(simd, self.by_columns::<S, BYTES, 4>(simd)),
-                5 => enabled!(simd, self.by_columns::<S, BYTES, 5>(simd)),
-                _ => enabled!(simd, self.by_columns::<S, BYTES, QUERIES>(simd)),
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn by_columns<S: Simd, const BYTES: usize, const M: usize>(&self, simd: S) {
-        let mut col = 0;
-        while col < self.b.cols {
-            let left = (self.b.cols - col) / S::LANES;
-            // SAFETY: the caller's promise, and the tile is no wider than what is left.
-            col += unsafe {
-                if const { 4 * M + 4 < S::REGISTERS } && left >= 4 {
-                    self.tile::<S, BYTES, M, 4>(simd, col)
-                } else if const { S::LANES < MAX_LANES } {
-                    self.tile::<S, BYTES, M, 2>(simd, col)
-                } else {
-                    self.tile::<S, BYTES, M, 1>(simd, col)
-                }
-            };
-        }
-    }
-
-    /// Computes `N` vectors of columns from `col`, and returns how many columns that is.
-    #[inline(always)]
-    unsafe fn tile<S: Simd, const BYTES: usize, const M: usize, const N: usize>(&self, simd: S, col: usize) -> usize {
-        let (Strided(a, a_stride), Strided(out, out_stride)) = (self.a, self.out);
-        let tile_bytes = N * S::LANES * BYTES;
-        let mut ahead = self.ahead.wrapping_add(col * BYTES * self.b.rows);
-        let mut sums = [[simd.splat(0.0); N]; M];
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.start == Start::Output {
-                for m in 0..M {
-                    for n in 0..N {
-                        sums[m][n] = simd.load_f32(out.add(m * out_stride + col + n * S::LANES).cast());
-                    }
-                }
-            }
-            for row in 0..self.b.rows {
-                for line in 0..tile_bytes.div_ceil(LINE) {
-                    prefetch(ahead.wrapping_add(line * LINE), Level::First);
-                }
-                ahead = ahead.wrapping_add(tile_bytes);
-                let mut vectors = [simd.splat(0.0); N];
-                for (n, vector) in vectors.iter_mut().enumerate() {
-                    let codes = self.b.bytes.as_ptr().add((row * self.b.cols + col + n * S::LANES) * BYTES);
-                    *vector = match BYTES {
-                        4 => simd.load_f32(codes),
-                        2 => simd.load_f16(codes),
-                        _ => simd.to_float(simd.load_i8(codes)),
-                    };
-                }
-                for m in 0..M {
-                    let factor = simd.splat(*a.add(m * a_stride + row));
-                    for n in 0..N {
-                        sums[m][n] = simd.mul_add(factor, vectors[n], sums[m][n]);
-                    }
-                }
-            }
-            for m in 0..M {
-                for n in 0..N {
-                    simd.store_f32(out.add(m * out_stride + col + n * S::LANES).cast(), sums[m][n]);
-                }
-            }
-        }
-        N * S::LANES
     }
 }

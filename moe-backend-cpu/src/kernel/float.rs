@@ -6,9 +6,10 @@ use moe_core::{Format, format::MXFP4_GROUP};
 
 use super::{
     BLOCK, Block,
+    ahead::Ahead,
     inputs::{Encoding, Inputs},
     layouts::{Fp8Pairs, Int4Pairs, Layout, Mxfp4Pairs, STEP, Step},
-    product::{Ahead, Piece, Tile, product},
+    product::{Fetch, Piece, Tile, product},
     rows::add_scaled,
 };
 use crate::{
@@ -245,7 +246,7 @@ pub fn copied_product(
         let values = bytemuck::cast_slice_mut(&mut copy[..lines]);
         fill(values);
         let piece = Piece { matrix: Matrix::from_floats(&shape, values), block: 0 };
-        product(isa, piece, None, Inputs { cols, ..inputs }, tokens, y);
+        product(isa, piece, Fetch::default(), Inputs { cols, ..inputs }, tokens, y);
     });
 }
 

@@ -12,6 +12,7 @@ use moe_core::{
 
 use super::{
     BLOCK, Block,
+    ahead::{Ahead, STREAM_LEAD},
     float::{self, FloatTile},
     gguf::{self, GroupTile},
     inputs::{Encoding, Inputs},
@@ -20,16 +21,12 @@ use super::{
 };
 use crate::{
     memory::LINE,
-    simd::{ByteDot, Isa, Level, Simd, enabled, prefetch, with_simd},
+    simd::{ByteDot, Isa, Level, STREAMED_TOKENS, Simd, enabled, with_simd},
     weights::Matrix,
 };
 
 /// The most weight bytes that are multiplied by all tokens in turn. These and the next must fit in any L2 cache.
 const RESIDENT_BYTES: usize = 128 << 10;
-
-/// How far a prefetch runs ahead of weights that are read once, in order. Less leaves memory idle; much more
-/// overflows the core's queue of misses, which drops prefetches. Chosen with `benches/experts.rs`.
-const STREAM_LEAD: usize = 6 << 10;
 
 /// Up to this many tiles of tokens, memory still sets the pace, and rows are best read a few at a time.
 const FEW_PASSES: usize = 3;
@@ -62,15 +59,22 @@ impl<'a> Piece<'a> {
     }
 }
 
+/// How a product fetches ahead.
+#[derive(Clone, Copy, Default)]
+pub struct Fetch<'a> {
+    /// The piece that this thread will probably want next.
+    pub next: Option<Piece<'a>>,
+    /// Whether weights that are read once [bypass](crate::bypass) the larger caches.
+    pub bypasses: bool,
+}
+
 /// `y[i][r] = piece[r] · inputs[tokens[i]]`. Values of `y` past the piece's rows are unspecified.
-///
-/// `next` is the piece that this thread will probably want next.
-pub fn product(isa: Isa, piece: Piece, next: Option<Piece>, inputs: Inputs, tokens: &[u32], y: &mut [Block]) {
+pub fn product(isa: Isa, piece: Piece, fetch: Fetch, inputs: Inputs, tokens: &[u32], y: &mut [Block]) {
     let Piece { matrix, block: _ } = piece;
     let stride = inputs.encoding.stride(matrix.cols);
     assert!(inputs.cols == matrix.cols && tokens.len() == y.len(), "inputs and outputs fit the matrix");
     assert!(tokens.iter().all(|&token| (token as usize + 1) * stride <= inputs.bytes.len()), "tokens are inputs");
-    let job = Job { isa, piece, next, inputs, stride, tokens };
+    let job = Job { isa, piece, fetch, inputs, stride, tokens };
     with_simd!(isa, |simd| match (matrix.format, inputs.encoding) {
         (Format::Tiled(weight_bits), Encoding::Int8(bits)) if weight_bits == bits => match bits {
             Bits::Four => job.run_integer::<_, 4>(simd, y),
@@ -135,50 +139,10 @@ pub(super) trait Tile<S: Simd>: Copy {
     unsafe fn multiply<const T: usize>(self, simd: S, row: usize, x: [*const u8; T], y: &mut [Block; T], ahead: Ahead);
 }
 
-/// A prefetch that walks through one piece's bytes and on into the next one's.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    at: *const u8,
-    /// Bytes to move for each line of weights that a tile consumes.
-    step: usize,
-    /// Bytes until the piece ends, and where the next one starts.
-    left: usize,
-    next: *const u8,
-}
-
-impl Ahead {
-    #[inline(always)]
-    fn new(piece: &[u8], next: *const u8, offset: usize, step: usize) -> Self {
-        match piece.len().checked_sub(offset) {
-            Some(left @ 1..) => Self { at: piece.as_ptr().wrapping_add(offset), step, left, next },
-            _ => Self { at: next.wrapping_add(offset - piece.len()), step, left: usize::MAX, next },
-        }
-    }
-
-    /// Keeps pace with `lines` consumed lines.
-    #[inline(always)]
-    pub fn advance(&mut self, lines: usize, level: Level) {
-        for _ in 0..lines {
-            prefetch(self.at, level);
-            self.at = self.at.wrapping_add(self.step);
-        }
-    }
-
-    /// Jumps to the next piece if the last `lines` steps have finished this one. It is apart from [`Self::advance`]
-    /// to keep the test out of the innermost loop.
-    #[inline(always)]
-    pub fn turn(&mut self, lines: usize) {
-        match self.left.checked_sub(lines * self.step) {
-            Some(left @ 1..) => self.left = left,
-            _ => (self.at, self.left) = (self.next, usize::MAX),
-        }
-    }
-}
-
 struct Job<'a> {
     isa: Isa,
     piece: Piece<'a>,
-    next: Option<Piece<'a>>,
+    fetch: Fetch<'a>,
     inputs: Inputs<'a>,
     stride: usize,
     tokens: &'a [u32],
@@ -231,8 +195,7 @@ impl Job<'_> {
     fn run<S: Simd, K: Tile<S>>(&self, simd: S, tile: K, y: &mut [Block]) {
         let (rows, passes) = (self.piece.rows(), self.tokens.len().div_ceil(K::TOKENS));
         let [codes, scales] = self.piece.bytes();
-        let next = self
-            .next
+        let next = (self.fetch.next)
             .map_or([codes, scales].map(|bytes| bytes.as_ptr_range().end), |next| next.bytes().map(<[u8]>::as_ptr));
         let [row_codes, row_scales] = self.piece.matrix.row_bytes;
         let mut resident_rows = if passes > FEW_PASSES { BLOCK } else { K::ROWS };
@@ -285,13 +248,24 @@ impl Job<'_> {
             *x = x.wrapping_add(token as usize * self.stride);
         }
         let y = y.first_chunk_mut().expect("one output per token");
-        enabled!(simd, {
-            for row in rows.step_by(K::ROWS) {
-                scales.take(LINE).advance(scales.share.div_ceil(LINE), Level::First);
-                // SAFETY: `product` checked the tokens and chose the tile by the inputs' encoding; `run` gives whole tiles.
-                unsafe { tile.multiply(simd, row, x, y, codes.take(step)) };
-            }
-        });
+        // The hint is a part of the instruction, so each has its own loop.
+        macro_rules! all_rows {
+            ($bypasses:literal) => {
+                enabled!(simd, {
+                    for row in rows.step_by(K::ROWS) {
+                        scales.take(LINE, $bypasses).advance(scales.share.div_ceil(LINE), Level::First);
+                        // SAFETY: `product` checked the tokens and chose the tile by the inputs' encoding; `run` gives
+                        // whole tiles.
+                        unsafe { tile.multiply(simd, row, x, y, codes.take(step, $bypasses)) };
+                    }
+                })
+            };
+        }
+        if const { T <= STREAMED_TOKENS } && self.fetch.bypasses && self.tokens.len() == T {
+            all_rows!(true)
+        } else {
+            all_rows!(false)
+        }
     }
 }
 
@@ -316,8 +290,8 @@ struct Pace<'a> {
 
 impl Pace<'_> {
     #[inline(always)]
-    fn take(&mut self, step: usize) -> Ahead {
+    fn take(&mut self, step: usize, bypasses: bool) -> Ahead {
         self.offset += self.share;
-        Ahead::new(self.bytes, self.next, self.offset - self.share, step)
+        Ahead::new(self.bytes, self.next, self.offset - self.share, step, bypasses)
     }
 }

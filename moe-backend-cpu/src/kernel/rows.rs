@@ -147,8 +147,14 @@ pub fn gate<S: Simd>(simd: S, Gating { activation, limit, up_offset }: Gating, g
 /// Replaces scores by `e^(score - max)`. Returns the maximum and the sum. The length is a multiple of the lanes.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
+    let max = largest(simd, scores);
+    (max, math::sum(simd, exponentiate_part(simd, scores, max, simd.splat(0.0))))
+}
+
+/// The same for some of the scores, whose maximum is known. It adds them to the lanes of `sum`.
+#[inline(always)]
+pub fn exponentiate_part<S: Simd>(simd: S, scores: &mut [f32], max: f32, mut sum: S::F) -> S::F {
     const CHAINS: usize = 4;
-    let (max, mut sum) = (largest(simd, scores), simd.splat(0.0));
     let mut chunks = scores.chunks_exact_mut(CHAINS * S::LANES);
     for chunk in &mut chunks {
         let mut masses = [sum; CHAINS];
@@ -165,12 +171,12 @@ pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
         simd.store(chunk, mass);
         sum = simd.add(sum, mass);
     }
-    (max, math::sum(simd, sum))
+    sum
 }
 
 /// The largest value that is not NaN.
 #[inline(always)]
-fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
+pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
     // Several chains, since one would wait on each comparison.
     let mut peaks = [simd.splat(f32::NEG_INFINITY); 4];
     let mut chunks = values.chunks_exact(peaks.len() * S::LANES);

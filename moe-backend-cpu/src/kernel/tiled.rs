@@ -7,11 +7,7 @@ use moe_core::{
     format::tiled::{GROUP, ROWS},
 };
 
-use super::{
-    BLOCK, Block,
-    inputs::Quantized,
-    product::{Ahead, Tile},
-};
+use super::{BLOCK, Block, ahead::Ahead, inputs::Quantized, product::Tile};
 use crate::{
     memory::LINE,
     simd::{ByteDot, Level, Simd},

@@ -9,12 +9,13 @@ use half::f16;
 use moe_core::PAGE_TOKENS;
 
 use super::{
+    ahead::Onward,
     attention::{QUERIES, SEGMENT},
     rows::sum_of_powers,
 };
 use crate::{
     memory::LINE,
-    simd::{Level, Simd, enabled, math::ROUNDER, prefetch},
+    simd::{Level, Simd, enabled, math::ROUNDER},
 };
 
 /// Below the largest word by more than rounding can add at any width.
@@ -74,8 +75,7 @@ pub struct Scores<'a> {
     pub queries: &'a [f32],
     pub width: usize,
     pub slab: &'a [u8],
-    /// A slab's worth of bytes is prefetched from here.
-    pub ahead: *const u8,
+    pub onward: Onward,
 }
 
 impl Scores<'_> {
@@ -106,7 +106,8 @@ impl Scores<'_> {
     /// `M` queries times `N` vectors of keys at a time.
     #[inline(always)]
     fn tiles<S: Simd, const M: usize, const N: usize>(&self, simd: S, out: &mut [[f32; SEGMENT]], page: usize) {
-        let (queries, pairs, mut ahead) = (self.queries.as_ptr(), self.width / 2, self.ahead);
+        let (queries, pairs, lines) = (self.queries.as_ptr(), self.width / 2, (4 * N * S::LANES).div_ceil(LINE));
+        let mut ahead = self.onward.through(self.slab, N * S::LANES == PAGE_TOKENS);
         for first in (0..PAGE_TOKENS).step_by(N * S::LANES) {
             let at = |pair: usize, n: usize| {
                 self.slab.as_ptr().wrapping_add(4 * (pair * PAGE_TOKENS + first + n * S::LANES))
@@ -115,10 +116,8 @@ impl Scores<'_> {
             // SAFETY: `write` has checked that the slab has these pairs, and that there are `M` queries.
             unsafe {
                 for pair in 0..pairs {
-                    for _ in 0..(4 * N * S::LANES).div_ceil(LINE) {
-                        prefetch(ahead, Level::First);
-                        ahead = ahead.wrapping_add(LINE);
-                    }
+                    ahead.advance(lines, Level::First);
+                    ahead.turn(lines);
                     let mut keys = [simd.splat_int(0); N];
                     for n in 0..N {
                         keys[n] = simd.load_int(at(pair, n));

@@ -25,6 +25,8 @@ pub struct Workspace {
     tiles: Vec<Tile>,
     /// The tiles of each task.
     bundles: Vec<Range<usize>>,
+    /// Each tile's [`Queries::vectors`].
+    vectors: Aligned,
     /// Every segment's partials, when segments are tasks of their own.
     partials: Aligned,
 }
@@ -34,6 +36,8 @@ struct Tile {
     sequence: usize,
     head: usize,
     queries: Range<usize>,
+    /// Whether all tiles of its head go through a page together.
+    is_read_once: bool,
 }
 
 impl Executor {
@@ -58,20 +62,21 @@ impl Executor {
         let count = starts.len().saturating_sub(1).max(1);
         // A page's heads come from memory much faster together, so they are split only for want of tasks.
         let least_bundles = if count * segments <= threads { threads.div_ceil(count) } else { 1 };
-        let Workspace { tiles, bundles, partials } = &mut self.attention;
+        // A short context is worth keeping in cache from step to step.
+        let bypasses = self.bypasses && positions.iter().map(|&position| position as usize).sum::<usize>() > SEGMENT;
+        let Workspace { tiles, bundles, vectors, partials } = &mut self.attention;
         tiles.clear();
         bundles.clear();
         for (sequence, rows) in super::ranges(&starts, positions.len()).enumerate() {
             let (first_tile, first, end) = (tiles.len(), rows.start * group, rows.end * group);
+            // A head that has many tiles stays in cache for them, and then one tile's scores should too.
+            let is_read_once = end - first <= 3 * QUERIES;
             for head in 0..key_layout.heads {
                 let queries = (first..end).step_by(QUERIES).map(|start| start..end.min(start + QUERIES));
-                tiles.extend(queries.map(|queries| Tile { sequence, head, queries }));
+                tiles.extend(queries.map(|queries| Tile { sequence, head, queries, is_read_once }));
             }
-            // A head that has many tiles stays in cache for them, and then one tile's scores should too.
-            let size = match end - first > 3 * QUERIES {
-                true => 1,
-                false => (tiles.len() - first_tile).div_ceil(least_bundles).clamp(1, BUNDLE),
-            };
+            let size =
+                if is_read_once { (tiles.len() - first_tile).div_ceil(least_bundles).clamp(1, BUNDLE) } else { 1 };
             bundles.extend((first_tile..tiles.len()).step_by(size).map(|start| start..tiles.len().min(start + size)));
         }
 
@@ -88,29 +93,36 @@ impl Executor {
             cache_head(tile, key_layout, &keys).address(segment * SEGMENT / PAGE_TOKENS)
         };
         let (partial_len, vectors_len) = (attention::partial_len(value_width), QUERIES * width);
-        let with_queries = |tiles: &[Tile], vectors: &mut [f32], body: &mut dyn FnMut(&[Queries])| {
-            let mut visible = ArrayVec::<ArrayVec<_, QUERIES>, BUNDLE>::new();
-            for (tile, vectors) in tiles.iter().zip(vectors.chunks_exact_mut(vectors_len)) {
-                for (query, scaled) in tile.queries.clone().zip(vectors.chunks_exact_mut(width)) {
-                    let query = row(&q, row_of(tile, query), width);
+        let vectors = vectors.reuse::<f32>(tiles.len() * vectors_len)?;
+        self.pool.for_rows(vectors, vectors_len, |tile, vectors| {
+            with_simd!(isa, |simd| {
+                for (query, scaled) in tiles[tile].queries.clone().zip(vectors.chunks_exact_mut(width)) {
+                    let query = row(&q, row_of(&tiles[tile], query), width);
                     if key_layout.has_words {
-                        with_simd!(isa, |simd| words::encode_query(simd, query, *scale, scaled));
+                        words::encode_query(simd, query, *scale, scaled);
                     } else {
                         scaled.iter_mut().zip(query).for_each(|(out, q)| *out = scale * q);
                     }
                 }
-                let positions = tile.queries.clone().map(|query| positions[query / group] as usize);
-                visible.push(positions.map(|position| span.first(position)..position + 1).collect());
-            }
+            });
+        });
+        let with_queries = |bundle: Range<usize>, body: &mut dyn FnMut(&[Queries])| {
+            let mut visible = [const { [const { 0..0 }; QUERIES] }; BUNDLE];
             let mut queries = ArrayVec::<_, BUNDLE>::new();
-            for ((tile, vectors), visible) in tiles.iter().zip(vectors.chunks_exact(vectors_len)).zip(&visible) {
+            for (index, visible) in bundle.zip(&mut visible) {
+                let tile = &tiles[index];
+                for (query, visible) in tile.queries.clone().zip(&mut *visible) {
+                    let position = positions[query / group] as usize;
+                    *visible = span.first(position)..position + 1;
+                }
                 queries.push(Queries {
-                    vectors,
-                    visible,
+                    vectors: row(vectors, index, vectors_len),
+                    visible: &visible[..tile.queries.len()],
                     keys: cache_head(tile, key_layout, &keys),
                     values: cache_head(tile, value_layout, values.as_deref().unwrap_or(&keys)),
                     value_width,
                     soft_cap: *soft_cap,
+                    bypasses: bypasses && tile.is_read_once,
                 });
             }
             body(&queries);
@@ -129,8 +141,7 @@ impl Executor {
                 // SAFETY: each task has its own partials.
                 let partials = unsafe { partials.part(part(segment, bundle)) };
                 let after = first_slab((task + 1) / segments, (task + 1) % segments);
-                scratch.floats.resize(bundle.len() * vectors_len, 0.0);
-                with_queries(&tiles[bundle.clone()], &mut scratch.floats, &mut |queries| {
+                with_queries(bundle.clone(), &mut |queries| {
                     if attention::segments(queries).contains(&segment) {
                         attention::attend(isa, queries, segment, after, &mut scratch.attention, partials);
                     }
@@ -143,9 +154,8 @@ impl Executor {
             |task, scratch| {
                 let bundle = if is_split { task..task + 1 } else { bundles[task].clone() };
                 let own = &tiles[bundle.clone()];
-                scratch.floats.resize(own.len() * (vectors_len + 2 * tile_len), 0.0);
-                let (vectors, rest) = scratch.floats.split_at_mut(own.len() * vectors_len);
-                let (totals, next) = rest.split_at_mut(own.len() * tile_len);
+                scratch.floats.resize(2 * own.len() * tile_len, 0.0);
+                let (totals, next) = scratch.floats.split_at_mut(own.len() * tile_len);
                 // Each query's place among the partials.
                 let places = || {
                     own.iter().enumerate().flat_map(|(index, tile)| {
@@ -162,7 +172,7 @@ impl Executor {
                         sinks.as_ref().map(|sinks| sinks[row_of(tile, query) % heads]),
                     );
                 }
-                with_queries(own, vectors, &mut |queries| {
+                with_queries(bundle.clone(), &mut |queries| {
                     let seen = attention::segments(queries);
                     for segment in seen.clone() {
                         if !is_split {

@@ -15,7 +15,7 @@ use super::{
     token_chunks,
 };
 use crate::{
-    kernel::{BLOCK, Block, inputs::Inputs, rows},
+    kernel::{BLOCK, Block, inputs::Inputs, product::Fetch, rows},
     memory::{input, output},
     pool::Disjoint,
     simd::with_simd,
@@ -82,7 +82,7 @@ impl Executor {
             for (map, inputs, y, next) in [(&gate, gate_inputs, &mut *gates, first_up), (&up, up_inputs, ups, next)] {
                 for (block, y) in run.clone().zip(y.chunks_exact_mut(rows.len())) {
                     let next = if block + 1 < run.end { Some(map.piece(expert, block + 1)) } else { next };
-                    map.apply(isa, [expert, block], next, inputs, tokens, y);
+                    map.apply(isa, [expert, block], Fetch { next, bypasses: self.bypasses }, inputs, tokens, y);
                 }
             }
             with_simd!(isa, |simd| {
@@ -116,7 +116,7 @@ impl Executor {
                         Some((expert, _)) => Some(down.piece(*expert, run.start)),
                         None => down.piece(chunks[0].0, block).successor(),
                     };
-                    down.apply(isa, [expert, block], next, inputs, inner_rows, y);
+                    down.apply(isa, [expert, block], Fetch { next, bypasses: self.bypasses }, inputs, inner_rows, y);
                     let edges = sorted.tokens[rows.clone()].iter().zip(&sorted.edges[rows.clone()]);
                     with_simd!(isa, |_simd| {
                         for ((&token, &edge), y) in edges.zip(&*y) {

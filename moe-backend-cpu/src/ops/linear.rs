@@ -11,7 +11,7 @@ use crate::{
     kernel::{
         BLOCK, Block,
         inputs::{Encoding, Inputs},
-        product::{Piece, product},
+        product::{Fetch, Piece, product},
         rows::add_scaled,
     },
     memory::{Aligned, Input, input, optional_input, output, row},
@@ -56,13 +56,13 @@ impl<'a> LockedLinear<'a> {
         &self,
         isa: Isa,
         [matrix, block]: [usize; 2],
-        next: Option<Piece>,
+        fetch: Fetch,
         inputs: Inputs,
         tokens: &[u32],
         y: &mut [Block],
     ) -> Range<usize> {
         let piece = self.piece(matrix, block);
-        product(isa, piece, next, inputs, tokens, y);
+        product(isa, piece, fetch, inputs, tokens, y);
         if let Some(bias) = &self.bias {
             let bias = &row(bias, matrix, self.outputs)[piece.rows()];
             y.iter_mut().for_each(|y| add_scaled(y, 1.0, bias));
@@ -136,7 +136,8 @@ impl Executor {
                 let (((map, out), block), ((next_map, _), next_block)) = (locate(task), locate(task + 1));
                 let rows = chunks.clone().nth(task / blocks).expect("a chunk for each task");
                 let ([y, _], next) = (scratch.outputs.for_tokens(rows.len()), next_map.piece(0, next_block));
-                let cols = map.apply(isa, [0, block], Some(next), inputs, &self.counting[rows.clone()], y);
+                let fetch = Fetch { next: Some(next), bypasses: self.bypasses };
+                let cols = map.apply(isa, [0, block], fetch, inputs, &self.counting[rows.clone()], y);
                 // SAFETY: each task has its own chunk of rows and block of columns.
                 unsafe { write_outputs(isa, y, out, map.outputs, rows, cols) };
             });
@@ -162,7 +163,8 @@ impl Executor {
             let (matrix, rows) = chunks[task / blocks].clone();
             let next = chunks.get((task + 1) / blocks).map(|(matrix, _)| map.piece(*matrix, (task + 1) % blocks));
             let [y, _] = scratch.outputs.for_tokens(rows.len());
-            let cols = map.apply(isa, [matrix, task % blocks], next, inputs, &self.counting[rows.clone()], y);
+            let fetch = Fetch { next, bypasses: self.bypasses };
+            let cols = map.apply(isa, [matrix, task % blocks], fetch, inputs, &self.counting[rows.clone()], y);
             // SAFETY: each task has its own chunk of rows and block of columns.
             unsafe { write_outputs(isa, y, &out, map.outputs, rows, cols) };
         });

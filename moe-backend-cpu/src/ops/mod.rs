@@ -29,6 +29,8 @@ use crate::{
 pub struct Executor {
     isa: Isa,
     pool: Pool,
+    /// Whether what is read once [bypasses](crate::bypass) the larger caches.
+    bypasses: bool,
     /// One per thread.
     scratch: Vec<Scratch>,
     /// A product's encoded inputs.
@@ -87,6 +89,7 @@ impl Executor {
             isa,
             scratch: (0..pool.threads()).map(|_| Scratch::default()).collect(),
             pool,
+            bypasses: false,
             encoded: Default::default(),
             inner: Aligned::default(),
             counting: Vec::new(),
@@ -136,13 +139,14 @@ impl Executor {
     }
 
     /// Runs the ops that `forecast` was made for.
-    pub fn run_all(&mut self, ops: &[CheckedOp], forecast: &Arc<Forecast>) -> Result<()> {
+    pub fn run_all(&mut self, ops: &[CheckedOp], forecast: &Arc<Forecast>, bypasses: bool) -> Result<()> {
+        self.bypasses = bypasses;
         self.pool.place = Some(Place { forecast: forecast.clone(), op: 0 });
         let result = ops.iter().enumerate().try_for_each(|(index, op)| {
             self.pool.place.iter_mut().for_each(|place| place.op = index);
             self.run(op)
         });
-        self.pool.place = None;
+        (self.pool.place, self.bypasses) = (None, false);
         result
     }
 

@@ -102,8 +102,8 @@ impl Executor {
         let (x, slots, mut cache) = (input::<f32>(x)?, input::<u32>(slots)?, output::<u8>(cache)?);
         let (start, PageLayout { heads, width, .. }) = (cache.as_ptr().addr(), layout);
         let cache = Disjoint::new(&mut cache);
-        // A key touches a cache line per channel.
-        let cost = slots.len() * width * if role == CacheRole::Keys { 64 } else { 4 };
+        // A key touches a cache line for every channel or two.
+        let cost = slots.len() * width * if role == CacheRole::Keys { 32 } else { 4 };
         self.pool.for_each_row(&mut self.scratch, heads, cost, |head, scratch| {
             scratch.floats.resize(width, 0.0);
             with_simd!(isa, |simd| {

@@ -201,13 +201,18 @@ pub trait Simd: Copy + Send + Sync {
 pub enum Level {
     First,
     Second,
+    /// The first level, and then no other: the line displaces nothing in the larger caches.
+    Bypass,
 }
+
+/// The most tokens in a tile that is bound by memory.
+pub const STREAMED_TOKENS: usize = 4;
 
 impl Level {
     /// Streaming is fastest into the first level, but a tile of many tokens needs that level for itself.
     #[inline(always)]
     pub fn for_tokens(tokens: usize) -> Self {
-        if tokens <= 4 { Self::First } else { Self::Second }
+        if tokens <= STREAMED_TOKENS { Self::First } else { Self::Second }
     }
 }
 
@@ -217,9 +222,10 @@ pub fn prefetch(address: *const u8, level: Level) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
         match level {
             Level::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Level::Bypass => _mm_prefetch::<_MM_HINT_NTA>(address.cast()),
             Level::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
@@ -228,6 +234,7 @@ pub fn prefetch(address: *const u8, level: Level) {
     unsafe {
         match level {
             Level::First => std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly)),
+            Level::Bypass => std::arch::asm!("prfm pldl1strm, [{}]", in(reg) address, options(nostack, readonly)),
             Level::Second => std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly)),
         }
     }

@@ -9,11 +9,7 @@ use moe_core::format::{
 
 use super::{Band, RUN, code_bits, inputs::Header, is_signed};
 use crate::{
-    kernel::{
-        BLOCK, Block,
-        product::{Ahead, Tile},
-        tiled::IntegerTile,
-    },
+    kernel::{BLOCK, Block, ahead::Ahead, product::Tile, tiled::IntegerTile},
     memory::LINE,
     simd::{Level, Simd},
     weights::Matrix,

@@ -1,0 +1,78 @@
+//! The prefetch that runs ahead of a kernel.
+
+use crate::{
+    memory::LINE,
+    simd::{Level, prefetch},
+};
+
+/// How far a prefetch runs ahead of bytes that are read once, in order. Less leaves memory idle; much more overflows
+/// the core's queue of misses, which drops prefetches. Chosen with `benches/experts.rs`.
+pub const STREAM_LEAD: usize = 6 << 10;
+
+/// A prefetch that walks through one piece's bytes and on into the next one's.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    at: *const u8,
+    /// Bytes to move for each line that a tile consumes.
+    step: usize,
+    /// Bytes until the piece ends, and where the next one starts.
+    left: usize,
+    next: *const u8,
+    /// Whether lines [bypass](crate::bypass) the larger caches, whatever level a tile asks for.
+    bypasses: bool,
+}
+
+impl Ahead {
+    #[inline(always)]
+    pub fn new(piece: &[u8], next: *const u8, offset: usize, step: usize, bypasses: bool) -> Self {
+        match piece.len().checked_sub(offset) {
+            Some(left @ 1..) => Self { at: piece.as_ptr().wrapping_add(offset), step, left, next, bypasses },
+            _ => Self { at: next.wrapping_add(offset - piece.len()), step, left: usize::MAX, next, bypasses },
+        }
+    }
+
+    /// Keeps pace with `lines` consumed lines.
+    #[inline(always)]
+    pub fn advance(&mut self, lines: usize, level: Level) {
+        for _ in 0..lines {
+            prefetch(self.at, if self.bypasses { Level::Bypass } else { level });
+            self.at = self.at.wrapping_add(self.step);
+        }
+    }
+
+    /// Jumps to the next piece if the last `lines` steps have finished this one. It is apart from [`Self::advance`]
+    /// to keep the test out of the innermost loop.
+    #[inline(always)]
+    pub fn turn(&mut self, lines: usize) {
+        match self.left.checked_sub(lines * self.step) {
+            Some(left @ 1..) => self.left = left,
+            _ => (self.at, self.left) = (self.next, usize::MAX),
+        }
+    }
+}
+
+/// One tile's part in the prefetch of a slab of the attention cache.
+#[derive(Clone, Copy)]
+pub struct Onward {
+    /// The slab that is read after it.
+    pub next: *const u8,
+    /// Which of the tiles that read the slab this is, and how many they are.
+    pub pass: usize,
+    pub passes: usize,
+    pub bypasses: bool,
+}
+
+impl Onward {
+    /// The prefetch for a tile that reads all of `slab`, in the order of its addresses or not.
+    #[inline(always)]
+    pub fn through(self, slab: &[u8], is_in_order: bool) -> Ahead {
+        /// Two such slabs fit in any first-level cache, so they need no other.
+        const SMALL_SLAB: usize = 16 << 10;
+        let Self { next, pass, passes, bypasses } = self;
+        if passes == 1 && is_in_order {
+            return Ahead::new(slab, next, STREAM_LEAD.min(slab.len()), LINE, bypasses);
+        }
+        let step = if passes == 1 { LINE } else { LINE.div_ceil(passes) };
+        Ahead::new(slab, next, slab.len() + slab.len() / LINE * step * pass, step, bypasses && slab.len() <= SMALL_SLAB)
+    }
+}
