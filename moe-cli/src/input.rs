@@ -4,19 +4,23 @@ use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 
-/// Far more than any context holds, and than anyone scores.
-const MAX_TEXT_BYTES: u64 = 1 << 30;
+/// Far more than anyone scores.
+const MAX_TEXT_MIB: u64 = 1024;
 
 pub fn read_file(path: &Path) -> Result<String> {
-    let read = || read_text(File::open(path)?);
+    read_file_up_to(path, MAX_TEXT_MIB)
+}
+
+pub fn read_file_up_to(path: &Path, most_mib: u64) -> Result<String> {
+    let read = || read_text(File::open(path)?, most_mib);
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Text without what editors and shells add to it: a byte-order mark, carriage returns and the final line break.
-pub fn read_text(source: impl Read) -> Result<String> {
+pub fn read_text(source: impl Read, most_mib: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is larger than the limit of 1 GiB");
+    source.take((most_mib << 20) + 1).read_to_end(&mut bytes)?;
+    anyhow::ensure!(bytes.len() as u64 <= most_mib << 20, "it is larger than the limit of {most_mib} MiB");
     clean(bytes, true, true)
 }
 

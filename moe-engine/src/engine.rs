@@ -41,8 +41,8 @@ impl Engine {
         let (stats, logits, routes) = Default::default();
         Self {
             scheduler: Scheduler::new(&runner),
+            tokenizer: tokenizer.map(|tokenizer| tokenizer.within(runner.spec().context)),
             runner,
-            tokenizer,
             end_tokens,
             requests_taken: 0,
             stats,

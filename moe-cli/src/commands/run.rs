@@ -20,6 +20,8 @@ use crate::{
 };
 
 const DEFAULT_MAX_TOKENS: usize = 4096;
+/// Ten million tokens are less.
+const PROMPT_MIB: u64 = 64;
 /// Enclose a message of several lines.
 const QUOTES: &str = r#"""""#;
 /// Linux's terminals drop the rest of a line without a word.
@@ -148,7 +150,7 @@ impl Run {
                 let cache = text.len() as u64 * spec.kv_bytes_per_token(host.settings.cache);
                 let is_short = cache + spec.weight_bytes(&checkpoint.storage) > host.budgets.for_tensors() / 2;
                 let tokenizer = if is_short && text.len() > template { checkpoint.tokenizer()? } else { None };
-                let ids = tokenizer.map(|tokenizer| tokenizer.encode(&text, Spellings::Literal)).transpose()?;
+                let ids = tokenizer.map(|it| it.within(spec.context).encode(&text, Spellings::Literal)).transpose()?;
                 ids.map_or(text.len(), |ids| ids.len()) + template
             }
         };
@@ -164,8 +166,10 @@ impl Run {
         let text = match (&self.tokens, &self.prompt, &self.prompt_file) {
             (Some(TokenIds(ids)), ..) => return Ok(Prompt::Tokens(ids.clone())),
             (_, Some(text), _) => text.clone(),
-            (_, _, Some(path)) => input::read_file(path)?,
-            _ if !io::stdin().is_terminal() => input::read_text(io::stdin()).context("cannot read the piped prompt")?,
+            (_, _, Some(path)) => input::read_file_up_to(path, PROMPT_MIB)?,
+            _ if !io::stdin().is_terminal() => {
+                input::read_text(io::stdin(), PROMPT_MIB).context("cannot read the piped prompt")?
+            }
             _ if self.json || self.raw => Err(Usage("--json and --raw need a prompt; give one with -p"))?,
             _ => return Ok(Prompt::Chat),
         };

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use minijinja::{Error, ErrorKind, Value, value::Kwargs};
+use minijinja::{Error, Value, value::Kwargs};
 use serde::Serialize;
 use serde_json::{
     Serializer,
@@ -17,7 +17,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
-    let invalid = |problem: String| Error::new(ErrorKind::InvalidOperation, format!("tojson: {problem}"));
+    let invalid = |problem: String| super::confined::invalid(format!("tojson: {problem}"));
     let mut value = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
     if sort_keys {
         value.sort_all_objects();

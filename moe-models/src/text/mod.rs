@@ -1,6 +1,7 @@
 //! From text and conversations to tokens, and back.
 
 mod blocks;
+mod confined;
 mod json;
 mod literal;
 mod stream;
@@ -58,15 +59,27 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     specials: Arc<literal::Specials>,
     template: Option<Arc<ChatTemplate>>,
+    context: Option<usize>,
 }
 
+/// Up to this size a text is simply tokenised, however short the context is.
+const QUICK_BYTES: usize = 1 << 20;
+
 impl Tokenizer {
+    /// About the memory that its tables take, for each of its tokens.
+    pub const BYTES_PER_TOKEN: u64 = 512;
+
     /// From the contents of a `tokenizer.json`.
     pub fn new(json: &str, template: Option<ChatTemplate>) -> Result<Self> {
         let inner = tokenizers::from_str(json).map_err(failure)?;
         let added = inner.get_added_vocabulary().get_added_tokens_decoder();
         let specials = literal::Specials::new(added.filter(|(_, token)| token.special).map(|(_, token)| token.content));
-        Ok(Self { specials: Arc::new(specials.map_err(failure)?), template: template.map(Arc::new), inner })
+        Ok(Self {
+            specials: Arc::new(specials.map_err(failure)?),
+            template: template.map(Arc::new),
+            inner,
+            context: None,
+        })
     }
 
     /// The tokenizer and the chat template in a checkpoint folder, if it has a `tokenizer.json`.
@@ -76,8 +89,14 @@ impl Tokenizer {
         Self::new(&json, ChatTemplate::read(folder)?).at(&path).map(Some)
     }
 
+    /// The same for prompts. It refuses a huge one that has more than `context` tokens, without tokenising all of it.
+    pub fn within(self, context: usize) -> Self {
+        Self { context: Some(context), ..self }
+    }
+
     /// The tokens of a whole text, with any that the tokenizer puts around it, such as a start token.
     pub fn encode(&self, text: &str, spellings: Spellings) -> Result<Vec<u32>> {
+        self.refuse_huge([text].into_iter())?;
         self.encode_with(text, spellings, EncodeOptions::default())
     }
 
@@ -112,6 +131,7 @@ impl Tokenizer {
         let template = self.template.as_ref().ok_or_else(|| {
             Error::Text("this model has no chat template; give it plain text to continue, with --raw".into())
         })?;
+        self.refuse_huge(messages.iter().map(|message| &*message.content))?;
         variables.insert("messages".into(), serde_json::json!(messages));
         variables.entry("add_generation_prompt").or_insert(true.into());
         let mut variables = self.specials.mark_all(variables);
@@ -122,6 +142,7 @@ impl Tokenizer {
             }
         }
         let rendered = template.render(variables)?;
+        self.refuse_huge([&*rendered].into_iter())?;
         let mut ids = Vec::new();
         for (text, spellings) in self.specials.split(&rendered) {
             // The template writes the start token itself.
@@ -133,6 +154,26 @@ impl Tokenizer {
     /// The text of some tokens, without the special ones.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, &DecodeOptions::default()).map_err(failure)
+    }
+
+    fn refuse_huge<'a>(&self, texts: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
+        let bytes: usize = texts.clone().map(str::len).sum();
+        let Some(context) = self.context.filter(|_| bytes > QUICK_BYTES) else { return Ok(()) };
+        let mut tokens = 0;
+        for mut rest in texts {
+            while !rest.is_empty() {
+                let block;
+                (block, rest) = rest.split_at(rest.floor_char_boundary(BlockEncoder::BLOCK));
+                tokens += self.encode_with(block, Spellings::Special, EncodeOptions::no_specials())?.len();
+                // Each cut may add a few.
+                if tokens > context + context / 16 {
+                    let problem =
+                        format!("the prompt of {bytes} bytes is longer than the model's context of {context} tokens");
+                    return Err(Error::Text(problem));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn encode_with(&self, text: &str, spellings: Spellings, options: EncodeOptions) -> Result<Vec<u32>> {

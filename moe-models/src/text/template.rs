@@ -5,13 +5,15 @@ use std::path::Path;
 use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use serde_json::{Map, Value};
 
+use super::confined::{self, FUEL, invalid};
 use crate::{
     Error, Result,
     config::{read_json, read_text},
 };
 
-/// Instructions that one rendering may run. Real templates take some hundred a message.
-const FUEL: u64 = 5_000_000;
+/// A prompt may be this many bytes, and so many times its variables more.
+const MAX_OWN_BYTES: usize = 1 << 20;
+const MAX_GROWTH: usize = 16;
 
 /// A Jinja template that writes a conversation as a prompt.
 #[derive(Debug, Clone)]
@@ -54,26 +56,29 @@ impl ChatTemplate {
         let mut context = Map::from_iter(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.extend(self.constants.clone());
         context.extend(variables);
-        let rendered = environment().and_then(|environment| environment.render_str(&self.source, Serde(context)));
-        rendered.map_err(|error| match error.kind() {
-            ErrorKind::OutOfFuel => Error::Text(format!("the chat template did not end within {FUEL} steps")),
-            _ => Error::Text(format!("the chat template failed: {error}")),
-        })
+        let context = Value::Object(context);
+        let most = MAX_OWN_BYTES + MAX_GROWTH * context.to_string().len();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        let problem =
+            match syntax.and_then(|it| confined::render(environment(), it, &self.source, Serde(context).into())) {
+                Ok(prompt) if prompt.len() <= most => return Ok(prompt),
+                Ok(prompt) => format!("wrote {} bytes, far more than the conversation has", prompt.len()),
+                Err(error) if error.kind() == ErrorKind::OutOfFuel => format!("did not end within {FUEL} steps"),
+                Err(error) => format!("failed: {error}"),
+            };
+        Err(Error::Text(format!("the chat template {problem}")))
     }
 }
 
-fn environment<'a>() -> Result<Environment<'a>, minijinja::Error> {
-    let invalid = |problem: String| minijinja::Error::new(ErrorKind::InvalidOperation, problem);
+fn environment<'a>() -> Environment<'a> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // MiniJinja can iterate over none, and templates ask this of absent tools.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", super::json::tojson);
-    environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
-    environment.add_function("strftime_now", move |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| invalid(error.to_string()))
+    environment.add_function("raise_exception", |message: String| Err::<String, _>(invalid(message)));
+    environment.add_function("strftime_now", |format: String| {
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
     });
-    Ok(environment)
+    environment
 }

@@ -48,9 +48,59 @@ fn tojson_writes_what_python_writes() {
 
 #[test]
 fn a_template_that_fails_or_runs_away_says_so() {
-    let runaway = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-    let messages = [runaway, "{{ raise_exception('roles must alternate') }}", "{% if %}"];
-    insta::assert_snapshot!(messages.map(|source| render(source, Value::Null)).join("\n"));
+    let looped = |step: &str, end: &str| {
+        format!(
+            "{{% set n = namespace(a=[1]) %}}{{% for i in range(9999) %}}{{% set n.a = {step} %}}{{% endfor %}}{end}"
+        )
+    };
+    let doubling = "{% macro f(a, n) %}{{ f([a, a], n - 1) if n else a | tojson }}{% endmacro %}{{ f(1, 60) }}";
+    let sources = [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".into(),
+        "{{ raise_exception('roles must alternate') }}".into(),
+        "{% if %}".into(),
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(),
+        looped("n", "{{ n }}"),
+        looped("{'b': [n]}", "{{ n | tojson }}"),
+        looped("loop", ""),
+        looped("[n.a]", ""),
+        looped("dict(b=n.a)", ""),
+        looped("n.a | batch(1)", ""),
+        format!("{{% block b %}}{}{{% endblock %}}", looped("(n.a,)", "")),
+        "{% set a = 1 %}".to_owned() + &"{% set a = [a] %}".repeat(9999),
+        doubling.into(),
+        "{{ [[[0] * 9999] * 9999] * 9999 == [[[0] * 9999] * 9999] * 9999 }}".into(),
+        "{{ (['a' * 999999] * 9999) | tojson }}".into(),
+        "{{ 'a' * 50000000 }}".into(),
+        format!("{{{{ x{} }}}}", "|abs".repeat(9999)),
+        format!("{{% if x %}}{}{{% endif %}}", "{% elif x %}".repeat(9999)),
+        " ".repeat(2 << 20),
+    ];
+    insta::assert_snapshot!(sources.map(|source| render(&source, Value::Null)).join("\n"));
+
+    // What the limits allow fits the stack of a thread.
+    for step in ["n.a | reverse", "n.a[:]", "n.a + []", "n.a * 1", "n.a | chain([])"] {
+        assert_eq!(render(&looped(step, "{{ n.a | list }}"), Value::Null), "[1]", "{step}");
+    }
+    let longest = [format!("{{{{ x{} }}}}", "|abs".repeat(510)), format!("{{{{ {}x }}}}", "-".repeat(1020))];
+    let branches = format!("{{% if 0 %}}{}{{% else %}}{{{{ x }}}}{{% endif %}}", "{% elif 0 %}".repeat(512));
+    assert!(longest.iter().chain([&branches]).all(|source| render(source, json!(7)) == "7"));
+}
+
+#[test]
+fn the_checks_change_nothing_that_a_template_writes() {
+    let source = "{% macro item(v, end='.') %}{{ v }}{{ end }}{% endmacro %}{% set n = namespace(all=[], last=none) %}\
+        {% for v in x if v != 2 recursive %}{% if v is sequence %}({{ loop(v) }}){% continue %}{% endif %}\
+        {% set n.all, n.last = n.all + [v], v %}{{ item(v, end=',') if v > 1 and v < 5 or not v else item(v) }}\
+        {% else %}empty{% endfor %}{% set text %}{{ n.all[::-1] | join }}{% endset %}{{ text }} {{ n.last }}";
+    assert_eq!(render(source, json!([1, 2, [3, [0]], 6])), "1.(3,(0,))6.6031 6");
+}
+
+#[test]
+fn a_huge_prompt_is_refused_before_it_is_tokenised() {
+    let (tokenizer, text) = (tokenizer().within(1000), "word ".repeat(1 << 20));
+    let wanted = "the prompt of 5242880 bytes is longer than the model's context of 1000 tokens";
+    assert_eq!(tokenizer.encode(&text, Spellings::Special).unwrap_err().to_string(), wanted);
+    assert_eq!(tokenizer.chat(&[Message::new("user", text)]).unwrap_err().to_string(), wanted);
 }
 
 #[test]

@@ -1,0 +1,169 @@
+//! Runs a template that came with a download, in bounded time, memory and stack.
+//!
+//! MiniJinja's fuel pays for instructions and new bytes. But it parses, prints, compares and drops by recursion, and a
+//! few instructions can build a value that contains itself, is very deep, or holds the same list a billion times.
+//! So the source is measured before it is parsed, and the compiled template checks each value that it builds or names.
+
+use std::time::{Duration, Instant};
+
+use minijinja::{
+    AutoEscape, Environment, Error, ErrorKind, State, Value,
+    machinery::{self, Instruction, Instructions, Token},
+    syntax::SyntaxConfig,
+    value::ValueKind,
+};
+
+/// Instructions that one rendering may run. Real templates take some hundred a message.
+pub const FUEL: u64 = 5_000_000;
+/// For what fuel does not count, such as comparing long texts.
+const MAX_TIME: Duration = Duration::from_secs(10);
+/// The longest real templates have 20 KiB.
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// Each may nest the syntax one level deeper, and so does each `elif`.
+const MAX_TAG_TOKENS: usize = 1024;
+const MAX_ELIFS: usize = 512;
+/// Of lists and maps. JSON from a client has at most 128 levels, and the variables are one more.
+const MAX_DEPTH: usize = 160;
+/// Of the texts in one value, counting each as often as it appears.
+const MAX_TEXT_BYTES: usize = 128 << 20;
+const ITEMS_PER_FUEL: u64 = 2;
+
+/// No template can spell these names.
+const IS_OBJECT: &str = "?object";
+const CHECKED: &str = "?checked";
+const KEPT: &str = "?kept";
+
+pub fn invalid(problem: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, problem.to_string())
+}
+
+/// What `source` writes in `environment`.
+pub fn render(
+    mut environment: Environment,
+    syntax: SyntaxConfig,
+    source: &str,
+    context: Value,
+) -> Result<String, Error> {
+    check_source(source, syntax.clone())?;
+    environment.set_syntax(syntax);
+    environment.set_fuel(Some(FUEL));
+    let start = Instant::now();
+    environment.add_test(IS_OBJECT, move |value: &Value| match start.elapsed() < MAX_TIME {
+        true => Ok(value.as_object().is_some()),
+        false => Err(invalid(format!("it did not end within {} s", MAX_TIME.as_secs()))),
+    });
+    environment.add_filter(CHECKED, |state: &State, value: Value| checked(state, value, 0));
+    environment.add_filter(KEPT, |state: &State, value: Value| checked(state, value, 1));
+
+    let (template, mut text) = (environment.template_from_str(source)?, String::new());
+    let compiled = machinery::get_compiled_template(&template);
+    let blocks = compiled.blocks.iter().map(|(name, block)| (*name, with_checks(block))).collect();
+    let (code, mut output) = (with_checks(&compiled.instructions), machinery::make_string_output(&mut text));
+    machinery::eval(&environment, &code, context, &blocks, &mut output, AutoEscape::None)?;
+    drop(output);
+    Ok(text)
+}
+
+fn check_source(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {
+    if source.len() > MAX_SOURCE_BYTES {
+        return Err(invalid(format!("it is larger than {} MiB", MAX_SOURCE_BYTES >> 20)));
+    }
+    let (mut in_tag, mut elifs) = (0, 0);
+    // The parser has better words for what cannot be read.
+    for (token, _) in machinery::tokenize(source, false, syntax).map_while(Result::ok) {
+        in_tag = if matches!(token, Token::BlockStart | Token::VariableStart) { 0 } else { in_tag + 1 };
+        elifs += usize::from(matches!(token, Token::Ident("elif")));
+        if in_tag > MAX_TAG_TOKENS || elifs > MAX_ELIFS {
+            return Err(invalid(format!(
+                "it has a tag of over {MAX_TAG_TOKENS} words and signs, or over {MAX_ELIFS} `elif`"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The same code, with a check after each instruction that builds a value and before each that keeps one.
+fn with_checks<'a>(code: &Instructions<'a>) -> Instructions<'a> {
+    use Instruction::*;
+    /// The id of a filter or a test that has no place in the machine's cache.
+    const UNCACHED: u8 = !0;
+    let (mut new, mut places, mut jumps) = (Instructions::new(code.name(), code.source()), Vec::new(), Vec::new());
+    let mut next = 0;
+    for (index, instruction) in (0..).map_while(|index| Some((index, code.get(index)?))) {
+        places.push(next);
+        let check = |filter, at: u32| {
+            [
+                DupTop,
+                PerformTest(IS_OBJECT, Some(1), UNCACHED),
+                JumpIfFalse(at + 4),
+                ApplyFilter(filter, Some(1), UNCACHED),
+            ]
+        };
+        let own = [instruction.clone()];
+        let steps = match instruction {
+            BuildList(_) | BuildTuple(_) | BuildMap(_) | Add | Mul | Slice | ApplyFilter(..) | CallFunction(..)
+            | CallMethod(..) | CallObject(_) => [&own[..], &check(CHECKED, next + 1)].concat(),
+            StoreLocal(_) => [&check(CHECKED, next)[..], &own].concat(),
+            // The namespace lies on top of the value.
+            SetAttr(_) => [&[Swap][..], &check(KEPT, next + 1), &[Swap], &own].concat(),
+            _ => {
+                jumps.push(next);
+                own.into()
+            }
+        };
+        for step in steps {
+            next = 1 + new.add_with_line(step, code.get_line(index).unwrap_or(0) as u16);
+        }
+    }
+    places.push(next);
+    for place in jumps {
+        if let Some(
+            Jump(to)
+            | JumpIfFalse(to)
+            | JumpIfFalseOrPop(to)
+            | JumpIfTrueOrPop(to)
+            | Iterate(to)
+            | BuildMacro(_, to, _),
+        ) = new.get_mut(place)
+        {
+            *to = places[*to as usize];
+        }
+    }
+    new
+}
+
+/// `value`, unless it is past a limit. A lazy list becomes a plain one, since it hides how many others it wraps.
+fn checked(state: &State, value: Value, depth: usize) -> Result<Value, Error> {
+    Measure { state, items: 0, text_bytes: 0 }.visit(&value, depth)?;
+    Ok(if value.kind() == ValueKind::Iterable { value.try_iter()?.collect::<Vec<_>>().into() } else { value })
+}
+
+struct Measure<'a, 'b, 'c> {
+    state: &'a State<'b, 'c>,
+    items: u64,
+    text_bytes: usize,
+}
+
+impl Measure<'_, '_, '_> {
+    fn visit(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        self.items += 1;
+        self.text_bytes += value.as_str().map_or(0, str::len);
+        self.state.consume_fuel(self.items.is_multiple_of(ITEMS_PER_FUEL).into())?;
+        if self.text_bytes > MAX_TEXT_BYTES {
+            return Err(invalid(format!("it built a value with over {} MiB of text", MAX_TEXT_BYTES >> 20)));
+        }
+        let Some(object) = value.as_object() else { return Ok(()) };
+        // Only these two change after they are built, or hold what cannot be seen.
+        if ["::Namespace", "::Loop"].iter().any(|name| object.type_name().ends_with(name)) {
+            if depth > 0 {
+                return Err(invalid("it put a namespace or a loop inside another value"));
+            }
+        } else if depth > MAX_DEPTH {
+            return Err(invalid(format!("it built a value of over {MAX_DEPTH} levels")));
+        }
+        match object.try_iter_pairs().filter(|_| value.kind() == ValueKind::Map) {
+            Some(pairs) => pairs.flat_map(<[Value; 2]>::from).try_for_each(|part| self.visit(&part, depth + 1)),
+            None => object.try_iter().into_iter().flatten().try_for_each(|item| self.visit(&item, depth + 1)),
+        }
+    }
+}
