@@ -29,6 +29,8 @@ const MAX_JOINED_PATTERNS: usize = 12;
 /// Of all regular expressions together, and of those that ignore case, where one class of characters can take 8 ms.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_CASELESS_BYTES: usize = 512;
+/// Of a `multipleOf` without its point, and of the power of ten that this takes. llguidance has 32 bits for them.
+const MAX_MULTIPLE: f64 = 1e8;
 /// For threads that compile. llguidance recurses along references, which can lead through every value of a schema.
 /// Only the part that is used takes memory.
 pub const STACK_BYTES: usize = MAX_SCHEMA_VALUES * (48 << 10);
@@ -40,9 +42,10 @@ pub struct Grammars(OnceLock<Result<ParserFactory, String>>);
 /// Refuses schemas that would take too long to compile, or too much stack.
 pub fn check_size<'a>(schemas: impl Iterator<Item = &'a Map<String, Value>>) -> Result<(), String> {
     let (mut objects, mut values, mut count) = (Vec::from_iter(schemas), Vec::new(), 0);
-    let (mut patterns, mut joins) = (Vec::new(), 0);
+    let (mut patterns, mut multiples, mut joins) = (Vec::new(), Vec::new(), 0);
     while let Some(object) = objects.pop() {
         joins += count_joins(object);
+        multiples.extend(object.get("multipleOf").and_then(Value::as_f64));
         patterns.extend(object.get("pattern").and_then(Value::as_str));
         let by_name = object.get("patternProperties").and_then(Value::as_object);
         patterns.extend(by_name.into_iter().flat_map(Map::keys).map(String::as_str));
@@ -59,7 +62,7 @@ pub fn check_size<'a>(schemas: impl Iterator<Item = &'a Map<String, Value>>) -> 
     if count > MAX_SCHEMA_VALUES {
         Err(format!("the schemas have more than {MAX_SCHEMA_VALUES} values"))
     } else {
-        check_patterns(&patterns, joins)
+        check_patterns(&patterns, joins).and_then(|()| check_multiples(multiples, joins))
     }
 }
 
@@ -90,6 +93,26 @@ fn check_patterns(patterns: &[&str], joins: usize) -> Result<(), String> {
     }
 }
 
+/// Those that apply to one number are multiplied, and an overflow there would let wrong numbers through.
+fn check_multiples(multiples: Vec<f64>, joins: usize) -> Result<(), String> {
+    let mut sizes = Vec::new();
+    for multiple in multiples {
+        // As llguidance finds the digits.
+        let mut scaled =
+            std::iter::successors(Some((multiple, 1.0)), |(digits, unit)| Some((digits * 10.0, unit * 10.0)));
+        let (digits, unit): (f64, f64) = scaled.find(|(digits, _)| digits.fract() == 0.0).unwrap_or_default();
+        if digits.max(unit) > MAX_MULTIPLE {
+            return Err(format!("`multipleOf` is {multiple}, but may be at most {MAX_MULTIPLE}, with 8 digits"));
+        }
+        sizes.push(digits * unit);
+    }
+    sizes.sort_by(|a, b| b.total_cmp(a));
+    match joins > 0 && sizes.len() > 1 && sizes.iter().take(joins + 1).product::<f64>() > MAX_MULTIPLE {
+        true => Err("the schemas may apply several large or fine `multipleOf` to one number, as by `allOf`".into()),
+        false => Ok(()),
+    }
+}
+
 /// A Lark expression for the JSON that fits `schema`. Unless `is_strict`, keywords that cannot be enforced are ignored.
 pub fn json(mut schema: Map<String, Value>, is_strict: bool) -> String {
     // Free whitespace would let a model pad without end. Models know Python's spacing best.
@@ -101,7 +124,25 @@ pub fn json(mut schema: Map<String, Value>, is_strict: bool) -> String {
         "coerce_one_of": !is_strict,
     });
     schema.insert("x-guidance".into(), options);
-    format!("%json {}", Value::Object(schema))
+    let mut schema = Value::Object(schema);
+    narrow_bounds(&mut schema);
+    format!("%json {schema}")
+}
+
+/// Generated schemas give the bounds of a whole type, which llguidance's integers cannot hold. An answer that is within
+/// narrower ones still fits.
+fn narrow_bounds(schema: &mut Value) {
+    const WIDEST: f64 = 1e18;
+    for (key, value) in schema.as_object_mut().into_iter().flatten() {
+        match (key.as_str(), value.as_f64()) {
+            ("minimum" | "exclusiveMinimum", Some(bound)) if bound < -WIDEST => *value = json!(-WIDEST),
+            ("maximum" | "exclusiveMaximum", Some(bound)) if bound > WIDEST => *value = json!(WIDEST),
+            // These hold answers, not schemas.
+            ("const" | "enum", _) => {}
+            _ => narrow_bounds(value),
+        }
+    }
+    schema.as_array_mut().into_iter().flatten().for_each(narrow_bounds);
 }
 
 /// A Lark expression for exactly `text`.
@@ -196,6 +237,10 @@ fn cause(error: impl fmt::Display) -> String {
     let message = error.to_string();
     let line = message.lines().next().unwrap_or_default();
     let line = line.strip_prefix("at ").and_then(|place| place.split_once("): ")).map_or(line, |(_, cause)| cause);
+    // It catches its own panics. Their words, and those for its limit on work, would mean nothing to a client.
+    if line.contains("panic: ") || line.contains("fuel exhausted") {
+        return "it is more than the grammar engine can follow; simplify the schema".into();
+    }
     let in_pattern = message.lines().find_map(|line| line.strip_prefix("error:"));
     format!("{line}{}", in_pattern.unwrap_or_default())
 }

@@ -40,6 +40,11 @@ fn each_bad_request_gets_its_status_and_names_its_cause() {
         schema(json!({ "patternProperties": { format!("(?si){}", r"\p{Any}".repeat(100)): {} } })),
         schema(json!({ "anyOf": patterns(129) })),
         schema(json!({ "allOf": patterns(13) })),
+        schema(json!({ "multipleOf": 4_000_000_000_u64 })),
+        schema(json!({ "multipleOf": 1e-10 })),
+        schema(json!({ "allOf": [{ "multipleOf": 65537 }, { "multipleOf": 65539 }] })),
+        schema(json!({ "type": "integer", "maximum": i64::MIN })),
+        schema(json!({ "type": "integer", "exclusiveMinimum": i64::MAX })),
     ];
     let mut responses: Vec<_> = changes.map(|change| server.post(CHAT, &with(&chat("a", 1), change))).into();
     let prompts = [json!([]), json!([5, 260]), json!(5)];
@@ -53,6 +58,19 @@ fn each_bad_request_gets_its_status_and_names_its_cause() {
 
     let saved = format!("\u{feff}{:#}\n", chat("a", 1)).replace('\n', "\r\n");
     assert_eq!(Response::read(server.send("POST", CHAT, "", saved.as_bytes())).status, 200);
+}
+
+#[test]
+fn multiples_and_the_bounds_of_whole_types_are_followed() {
+    let server = Server::new("");
+    let answer = |schema| {
+        let format = json!({ "type": "json_schema", "json_schema": { "schema": schema } });
+        let reply = server.post(CHAT, &with(&chat("a", 30), json!({ "response_format": format }))).json();
+        reply["choices"][0]["message"]["content"].as_str().unwrap_or_else(|| panic!("{reply}")).parse::<f64>().unwrap()
+    };
+    assert_eq!(answer(json!({ "type": "integer", "multipleOf": 997, "minimum": 7000, "maximum": 8500 })), 7976.0);
+    assert!(answer(json!({ "type": "integer", "minimum": i64::MIN, "maximum": -1 })) <= -1.0);
+    assert!(answer(json!({ "type": "integer", "minimum": 1, "maximum": u64::MAX })) >= 1.0);
 }
 
 #[test]
