@@ -1,8 +1,8 @@
 //! Which quantiser converts a model.
 
 use anyhow::Result;
-use moe_models::quantize::{Nearest, Quantizer, Recipe};
-use moe_quantize::Calibrated;
+use moe_models::quantize::{Quantizer, Recipe};
+use moe_quantize::{Calibrated, NearestWithin};
 
 use crate::{backends::BackendName, output::note};
 
@@ -14,7 +14,7 @@ pub fn with_quantizer<T>(
     convert: impl FnOnce(&(dyn Quantizer + 'static)) -> moe_models::Result<T>,
 ) -> Result<T> {
     if recipe == Recipe::Q8 && text.is_none() {
-        return Ok(convert(&Nearest)?);
+        return Ok(convert(&NearestWithin::new(memory))?);
     }
     // Always the CPU: it needs no copy of the stored weights, which may be too large for the device that will run them.
     let quantizer = Calibrated::new(BackendName::Cpu.open(rayon::current_num_threads())?.device, text).within(memory);

@@ -5,6 +5,7 @@ mod commands;
 mod convert;
 mod corpus;
 mod input;
+mod interrupt;
 mod memory;
 mod monitor;
 mod options;
@@ -34,7 +35,9 @@ struct Usage(&'static str);
 fn main() -> ExitCode {
     // Whoever closed the pipe has read all that they wanted.
     let is_closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
-    let failure = Cli::parse().command.execute().err().filter(|error| !error.downcast_ref().is_some_and(is_closed));
+    let command = Cli::parse().command;
+    let result = interrupt::listen().map_err(Into::into).and_then(|()| command.execute());
+    let failure = result.err().filter(|error| !error.downcast_ref().is_some_and(is_closed));
     let Some(error) = failure.or_else(|| parallel::leave().err()) else { return ExitCode::SUCCESS };
     let status = if error.is::<Usage>() { 2 } else { 1 };
     parallel::abort(&error, status);

@@ -5,7 +5,7 @@ use std::{cell::Cell, path::PathBuf};
 use anyhow::{Result, anyhow};
 use indicatif::DecimalBytes;
 use moe_engine::{ExpertUsage, Settings, trace::TraceReader};
-use moe_models::{ModelSpec, Storage};
+use moe_models::{Checkpoint, ModelSpec, Storage, WeightSource};
 use moe_offload::{Budget, Error, Memory, Placement};
 use serde_json::{Value, json};
 use sysinfo::{CGroupLimits, Process, ProcessRefreshKind, ProcessesToUpdate, System};
@@ -73,20 +73,47 @@ impl Budgets {
         self.context.set(Some(tokens));
     }
 
+    /// What is left for the tensors of work that cannot offload.
+    pub fn room(&self) -> u64 {
+        self.whole.device.unwrap_or(self.whole.room())
+    }
+
+    /// Fails, and names a budget that will do, unless that [`room`](Self::room) holds `bytes`.
+    pub fn require_room(&self, bytes: u64) -> moe_offload::Result<()> {
+        match self.whole.device {
+            Some(budget) if bytes > budget => {
+                Err(Error::TooSmall { memory: Memory::Device, budget, smallest: bytes.next_multiple_of(1 << 20) })
+            }
+            Some(_) => Ok(()),
+            None => self.whole.require(bytes),
+        }
+    }
+
+    /// Fails unless the process can hold what it takes to write `source` again, as floats.
+    pub fn require_room_to_write(&self, source: &Checkpoint) -> Result<()> {
+        let output = Storage { float: source.storage.float, recipe: None, listed: <_>::default() };
+        let bytes = source.storage.bytes_to_rewrite(&source.spec, &output, rayon::current_num_threads());
+        self.whole
+            .require(bytes + source.weights.extra_bytes()[0])
+            .map_err(|error| anyhow!("{error}; raise --memory, or lower --threads"))
+    }
+
     pub fn trace(&self) -> Result<Option<TraceReader>> {
         Ok(self.options.routing_trace.as_deref().map(TraceReader::open).transpose()?)
     }
 
     /// Fits a model beside those that have been placed, and says how if it is offloaded.
-    pub fn place(&self, spec: &ModelSpec, storage: &Storage, settings: Settings) -> Result<Placement> {
+    pub fn place(&self, spec: &ModelSpec, weights: &dyn WeightSource, settings: Settings) -> Result<Placement> {
+        let Some(storage) = weights.storage() else { return Ok(Placement::resident(settings)) };
         let [on_host, on_device] = self.claimed.get();
         let (taken, context) = (self.whole.taken + on_host, self.context.get());
-        let budget = Budget { taken, device_taken: on_device, context, ..self.whole };
+        let budget = Budget { taken, device_taken: on_device, context, ..self.whole }.beside(weights);
         let placement = match Placement::new(spec, storage, settings, budget) {
             Err(error @ Error::TooSmall { memory, .. }) => return self.refuse(&error, memory, settings),
             other => other?,
         };
-        self.claimed.set([on_host + placement.claim[0], on_device + placement.claim[1]]);
+        self.claimed
+            .set([budget.taken - self.whole.taken + placement.claim[0], budget.device_taken + placement.claim[1]]);
         placement.describe(spec).inspect(|line| note(line));
         Ok(placement)
     }

@@ -1,23 +1,12 @@
-//! The live display of a training run, and the signals that stop one.
+//! The live display of a training run.
 
-use std::{
-    fmt::Write,
-    path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{fmt::Write, path::Path};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use moe_core::Load;
 use moe_train::{Observer, Record};
-use signal_hook::{
-    consts::{SIGINT, SIGTERM},
-    flag,
-};
 
-use crate::output::note;
+use crate::{interrupt, output::note};
 
 const MAX_LAYERS: usize = 8;
 const MAX_BARS: usize = 40;
@@ -26,8 +15,6 @@ const SMOOTHING: f32 = 0.9;
 
 pub struct Monitor {
     bar: ProgressBar,
-    /// Set by the first signal, once a run has begun. Until then there is nothing to save.
-    stop: Option<Arc<AtomicBool>>,
     /// Running means of the loss and of the tokens a second.
     means: Option<[f32; 2]>,
     valid_loss: Option<f32>,
@@ -35,7 +22,7 @@ pub struct Monitor {
 
 impl Default for Monitor {
     fn default() -> Self {
-        Self { bar: ProgressBar::hidden(), stop: None, means: None, valid_loss: None }
+        Self { bar: ProgressBar::hidden(), means: None, valid_loss: None }
     }
 }
 
@@ -46,16 +33,9 @@ impl Observer for Monitor {
         self.bar.set_style(style.expect("our template is valid"));
         self.bar.reset_eta();
         (self.means, self.valid_loss) = (None, None);
+        // Until now there was nothing to save.
+        interrupt::defer();
         self.note(&format!("Training in {}, {done} of {steps} steps done. Ctrl-C saves and stops.", folder.display()));
-        self.stop.get_or_insert_with(|| {
-            let stop = Arc::<AtomicBool>::default();
-            for signal in [SIGINT, SIGTERM] {
-                // In this order, only a second signal ends the process at once.
-                let listening = flag::register_conditional_default(signal, stop.clone());
-                listening.and_then(|_| flag::register(signal, stop.clone())).expect("these signals can be caught");
-            }
-            stop
-        });
     }
 
     fn step(&mut self, record: &Record, loads: &[(usize, Load)]) {
@@ -83,7 +63,7 @@ impl Observer for Monitor {
     }
 
     fn wants_stop(&mut self) -> bool {
-        self.stop.as_ref().is_some_and(|stop| stop.load(Relaxed))
+        interrupt::has_come()
     }
 }
 

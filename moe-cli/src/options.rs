@@ -212,8 +212,7 @@ impl Host {
 
     /// Fits a model into what is left of the budgets.
     fn place<'a>(&self, spec: &'a ModelSpec, weights: &'a dyn WeightSource) -> Result<(Loader<'a>, Placement)> {
-        let place = |storage| self.budgets.place(spec, storage, self.settings);
-        let placement = weights.storage().map_or(Ok(Placement::resident(self.settings)), place)?;
+        let placement = self.budgets.place(spec, weights, self.settings)?;
         let mut loader = Loader::new(spec, weights, self.backend.device.clone());
         loader.trace = self.budgets.trace()?;
         if placement.offload.is_some() && !self.backend.uses_host_memory {

@@ -72,13 +72,23 @@ pub struct Tensor {
     shape: Arc<[usize]>,
     /// Present on temporaries: returns the buffer to its pool when the last handle goes.
     pub(crate) lease: Option<Arc<Lease>>,
+    /// Only [`Cx::issue`](crate::Cx::issue) sees it, and turns it into ops.
+    pub(crate) change: Option<Arc<Change>>,
+}
+
+/// Adds `scale * b[e] a[e]` to each matrix `e` of a weight.
+pub(crate) struct Change {
+    pub a: Tensor,
+    pub b: Tensor,
+    pub scale: f32,
 }
 
 impl Tensor {
     /// Only this crate makes tensors, so a backend can trust that each buffer is as large as its shape says.
     pub(crate) fn new(buffer: Buffer, dtype: DType, shape: &[usize]) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self { id: TensorId(NEXT.fetch_add(1, Ordering::Relaxed)), buffer, dtype, shape: shape.into(), lease: None }
+        let id = TensorId(NEXT.fetch_add(1, Ordering::Relaxed));
+        Self { id, buffer, dtype, shape: shape.into(), lease: None, change: None }
     }
 
     /// Which tensor it is.
@@ -89,6 +99,12 @@ impl Tensor {
     /// The same id, type and shape, with no hold on any memory. No backend accepts it.
     pub fn without_values(&self) -> Self {
         Self { buffer: Arc::new(()), lease: None, ..self.clone() }
+    }
+
+    /// The same weight `[E, N, K]`, to whose products `scale * b[e] a[e]` is added. `a` is `[E, rank, K]` and `b` is
+    /// `[E, N, rank]`, both f32. A composite op that has such a weight is lowered.
+    pub fn with_change(&self, a: Tensor, b: Tensor, scale: f32) -> Self {
+        Self { change: Some(Arc::new(Change { a, b, scale })), ..self.clone() }
     }
 
     /// What the tensor holds.

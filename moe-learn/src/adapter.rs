@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use moe_core::{
-    Cx, DType, Op, Result, Tensor, TensorId, Watcher,
-    op::{MatMul, Product},
-};
+use moe_core::{Cx, DType, Op, Result, Tensor, TensorId, Watcher};
 use moe_models::{
     Param,
     spec::{ParamId, Part, Projection},
@@ -75,19 +72,12 @@ impl Adapters {
 }
 
 impl Watcher for Adapters {
-    fn take(&self, cx: &Cx, op: Op) -> Result<()> {
-        let found = op.operands().iter().find_map(|(tensor, _)| self.by_weight.get(&tensor.id()));
-        let Some(Adapter { a, b, scale, .. }) = found.map(|&index| &self.all[index]) else {
-            return cx.past_watcher().issue(op);
-        };
-        match op {
-            Op::MatMul(MatMul { x, weight, offsets, precision, out }) => {
-                let cx = cx.past_watcher().with_precision(precision);
-                let narrow = cx.scale(&cx.product(&x, a, false, offsets.as_ref(), None)?, *scale)?;
-                let plus = Some(cx.matmul(&x, &weight, offsets.as_ref())?);
-                cx.issue(Product { x: narrow, weight: b.clone(), is_transposed: false, offsets, plus, precision, out })
+    fn take(&self, cx: &Cx, mut op: Op) -> Result<()> {
+        for (weight, _) in op.operands_mut() {
+            if let Some(Adapter { a, b, scale, .. }) = self.by_weight.get(&weight.id()).map(|&index| &self.all[index]) {
+                *weight = weight.with_change(a.clone(), b.clone(), *scale);
             }
-            other => cx.lower(other),
         }
+        cx.past_watcher().issue(op)
     }
 }

@@ -25,7 +25,7 @@ mod settings;
 mod team;
 
 pub use adapter::Adapter;
-pub use learner::{Evaluation, Learner, Rates, Report, Whole};
+pub use learner::{Evaluation, Footprint, Learner, Rates, Report, Whole};
 pub use parameters::{Kind, Parameter};
 pub use pass::Row;
 pub use settings::{Lora, Method, Settings};

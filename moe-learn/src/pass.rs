@@ -52,6 +52,10 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    pub fn even(rows: usize, len: usize) -> Self {
+        Self { tokens: rows * len, rows, pages: len.div_ceil(PAGE_TOKENS) }
+    }
+
     pub fn of(rows: &[Row]) -> Self {
         let lens = || rows.iter().map(|row| row.tokens.len());
         Self { tokens: lens().sum(), rows: rows.len(), pages: lens().max().unwrap_or(1).div_ceil(PAGE_TOKENS) }
@@ -80,7 +84,7 @@ fn bounds(rows: &[Row]) -> Vec<u32> {
 }
 
 impl Inputs {
-    fn new(cx: &Cx, spec: &ModelSpec, shapes: &[Shape], rank: usize) -> Result<Self> {
+    pub fn new(cx: &Cx, spec: &ModelSpec, shapes: &[Shape], rank: usize) -> Result<Self> {
         let Shape { tokens, rows, pages } = shapes[rank];
         let list = |len| cx.zeros(DType::U32, &[len]);
         let counting =

@@ -78,7 +78,7 @@ pub struct Lora {
 
 impl Default for Lora {
     fn default() -> Self {
-        Self { rank: 8, alpha: 16.0, targets: ["attention.query", "attention.value", "experts"].map(Into::into).into() }
+        Self { rank: 8, alpha: 16.0, targets: vec!["*".into()] }
     }
 }
 

@@ -125,7 +125,7 @@ impl Config {
 }
 
 /// A text file without its byte-order mark, or `None` if there is no such file.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+pub fn read_text(path: &Path) -> Result<Option<String>> {
     if path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return Ok(None);
     }
@@ -146,7 +146,8 @@ pub(crate) fn open_plain(path: &Path) -> Result<File> {
     }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+/// The same, parsed as JSON.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let parse = |text: String| serde_json::from_str(&text).map_err(|error| format!("is damaged: {error}")).at(path);
     read_text(path)?.map(parse).transpose()
 }

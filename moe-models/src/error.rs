@@ -53,7 +53,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
+    /// A [`File`](Self::File) error.
+    pub fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.into(), problem: problem.to_string() }
     }
 
@@ -67,7 +68,8 @@ impl Error {
 }
 
 /// Names the file that a failure is about.
-pub(crate) trait At<T> {
+pub trait At<T> {
+    /// The same result, whose error says that it is about `path`.
     fn at(self, path: &Path) -> Result<T>;
 }
 

@@ -6,6 +6,7 @@
 
 pub mod checkpoint;
 mod config;
+mod draft;
 mod error;
 pub mod family;
 pub mod gguf;
@@ -18,11 +19,12 @@ pub mod spec;
 pub mod text;
 
 pub use checkpoint::Checkpoint;
-pub use config::Config;
-pub use error::{Error, Result};
+pub use config::{Config, read_json, read_text};
+pub use draft::discard_drafts;
+pub use error::{At, Error, Result};
 pub use model::Model;
 pub use new_file::NewFile;
 pub use progress::Progress;
-pub use source::{Copies, Extent, Located, RandomWeights, Storage, WeightSource};
+pub use source::{Copies, Extent, Located, RandomWeights, StandIns, Storage, WeightSource};
 pub use spec::{ModelSpec, Param, Role};
 pub use text::{Message, Tokenizer};

@@ -1,20 +1,24 @@
 //! Files that appear whole or not at all.
 
 use std::{
-    fs::File,
-    io::Read,
+    fs::{self, File},
+    io::{Read, Write},
     path::{Path, PathBuf},
 };
 
-use tempfile::NamedTempFile;
-
-use crate::{Error, Result, error::At};
+use crate::{
+    At, Error, Result,
+    checkpoint::folder::{claim, sync_folder},
+    draft::Draft,
+};
 
 /// A file that takes its name, in place of any older one, when it is finished. If it is dropped, nothing changes.
 #[derive(Debug)]
 pub struct NewFile {
     path: PathBuf,
-    draft: NamedTempFile,
+    draft: Draft,
+    /// Locked.
+    file: File,
 }
 
 impl NewFile {
@@ -25,11 +29,22 @@ impl NewFile {
         }
         // A link keeps pointing at the file.
         let target = path.canonicalize().or_else(|_| std::path::absolute(path)).at(path)?;
-        let (folder, name) = (target.parent().unwrap_or(&target), target.file_name().unwrap_or_default());
-        // A draft that a killed process leaves is in plain sight. Unlike a temporary file, it has the usual permissions.
-        let draft =
-            tempfile::Builder::new().prefix(name).suffix(".partial").make_in(folder, |path| File::create_new(path));
-        Ok(Self { draft: draft.at(path)?, path: target })
+        // A draft that a killed process leaves is in plain sight, and has the name that the next one takes.
+        let draft = target.with_added_extension("partial");
+        if let Ok(old) = File::open(&draft) {
+            claim(&old, path)?;
+            fs::remove_file(&draft).at(&draft)?;
+        }
+        let file = File::create_new(&draft).at(path)?;
+        claim(&file, path)?;
+        Ok(Self { path: target, draft: Draft::new(&draft, None), file })
+    }
+
+    /// Writes a whole file.
+    pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+        let new = Self::create(path)?;
+        new.file().write_all(contents.as_ref()).at(path)?;
+        new.finish()
     }
 
     /// Fails unless any older file is empty or of the same kind: one that has this `start`.
@@ -51,12 +66,14 @@ impl NewFile {
 
     /// What to write to.
     pub fn file(&self) -> &File {
-        self.draft.as_file()
+        &self.file
     }
 
     /// Syncs it, and gives it its name.
     pub fn finish(self) -> Result<()> {
-        self.file().sync_all().at(&self.path)?;
-        self.draft.persist(&self.path).map(drop).at(&self.path)
+        let Self { path, draft, file } = self;
+        file.sync_all().at(&path)?;
+        draft.finish(|draft| fs::rename(draft, &path).at(&path))?;
+        path.parent().map_or(Ok(()), sync_folder)
     }
 }

@@ -4,13 +4,13 @@ use std::fmt;
 
 use moe_core::PAGE_TOKENS;
 use moe_engine::Settings;
-use moe_models::{ModelSpec, Storage};
+use moe_models::{ModelSpec, Storage, WeightSource};
 
 use crate::{
     Error, Memory, Misses, Result,
     gauge::{margin, process_bytes},
     gpu::STAGED,
-    needs::{Needs, blocks},
+    needs::{Needs, PROGRAM_BYTES, blocks},
 };
 
 const MIB: u64 = 1 << 20;
@@ -38,13 +38,38 @@ pub struct Budget {
     pub device_taken: u64,
     /// The tokens that the attention cache is expected to hold, if that is known.
     pub context: Option<usize>,
+    /// What each row of a step takes beyond what the model's spec implies.
+    pub row_bytes: u64,
 }
 
 impl Budget {
     /// A budget for this process as it is now.
     pub fn new(host: u64, device: Option<u64>) -> Self {
         // Coarse, so that the smallest budget is the same from run to run.
-        Self { host, taken: process_bytes().next_multiple_of(32 * MIB), device, device_taken: 0, context: None }
+        Self {
+            host,
+            taken: process_bytes().next_multiple_of(32 * MIB),
+            device,
+            device_taken: 0,
+            context: None,
+            row_bytes: 0,
+        }
+    }
+
+    /// The same for a model of `source`, which may take [more](WeightSource::extra_bytes) than its formats say.
+    pub fn beside(self, source: &dyn WeightSource) -> Self {
+        let [fixed, row_bytes] = source.extra_bytes();
+        Self { taken: self.taken + fixed, device_taken: self.device_taken + fixed, row_bytes, ..self }
+    }
+
+    /// The bytes of the host that are left for work other than running a model.
+    pub fn room(&self) -> u64 {
+        self.host_room().saturating_sub(PROGRAM_BYTES)
+    }
+
+    /// Fails, and names a budget that will do, unless such work may take `bytes`.
+    pub fn require(&self, bytes: u64) -> Result<()> {
+        self.require_host(bytes.saturating_add(PROGRAM_BYTES).min(u64::MAX / 4))
     }
 }
 
@@ -84,7 +109,8 @@ impl Offload {
 impl Placement {
     /// Fits a model into `budget`. It offloads only if the model does not fit otherwise.
     pub fn new(spec: &ModelSpec, storage: &Storage, settings: Settings, budget: Budget) -> Result<Self> {
-        let needs = Needs::new(spec, storage, settings.cache);
+        let mut needs = Needs::new(spec, storage, settings.cache);
+        needs.extra_row = budget.row_bytes;
         match budget.device {
             None => Self::on_host(&needs, settings, budget),
             Some(device) => Self::on_device(&needs, settings, budget, device),

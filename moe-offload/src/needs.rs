@@ -1,15 +1,13 @@
 //! The memory that the parts of a model take, from its spec.
 
 use moe_core::{CacheType, PAGE_TOKENS};
-use moe_models::{ModelSpec, Param, Role, Storage, model::RoutedExperts, spec::MoeSpec};
+use moe_models::{ModelSpec, Param, Role, Storage, Tokenizer, model::RoutedExperts, spec::MoeSpec};
 
 use crate::disk::BLOCK;
 
 const FLOAT: u64 = size_of::<f32>() as u64;
-/// A tokenizer's tables, for each of its tokens.
-const TOKENIZER_BYTES: u64 = 512;
 /// Threads, their scratch memory, and the code that has not been paged in yet.
-const PROGRAM_BYTES: u64 = 16 << 20;
+pub const PROGRAM_BYTES: u64 = 16 << 20;
 
 /// All in bytes.
 pub struct Needs<'a> {
@@ -27,6 +25,8 @@ pub struct Needs<'a> {
     pub largest: u64,
     /// The largest parameter that is.
     pub stack: u64,
+    /// For each row of a step, beyond what the spec implies.
+    pub extra_row: u64,
 }
 
 impl<'a> Needs<'a> {
@@ -41,7 +41,17 @@ impl<'a> Needs<'a> {
         let fixed = || spec.params().filter(|param| !RoutedExperts::holds(param)).map(bytes);
         let (largest, fixed) = (fixed().max().unwrap_or(0), fixed().sum());
         let stack = spec.params().filter(RoutedExperts::holds).map(bytes).max().unwrap_or(0);
-        Self { spec, cache, fixed, routed: spec.weight_bytes(storage) - fixed, column, slot, largest, stack }
+        Self {
+            spec,
+            cache,
+            fixed,
+            routed: spec.weight_bytes(storage) - fixed,
+            column,
+            slot,
+            largest,
+            stack,
+            extra_row: 0,
+        }
     }
 
     /// Whether it has routed experts, and they are all the family's own.
@@ -54,7 +64,7 @@ impl<'a> Needs<'a> {
 
     /// What the program takes besides tensors, once it has loaded this model's tokenizer.
     pub fn program(&self) -> u64 {
-        PROGRAM_BYTES + TOKENIZER_BYTES * self.spec.vocabulary as u64
+        PROGRAM_BYTES + Tokenizer::BYTES_PER_TOKEN * self.spec.vocabulary as u64
     }
 
     /// The attention cache of `tokens`, or of one whole context if that is less.
@@ -67,7 +77,7 @@ impl<'a> Needs<'a> {
 
     /// The plans that a runner keeps, for steps of up to `rows`, and the outputs of one layer's edges.
     pub fn steps(&self, rows: usize) -> u64 {
-        (2 * rows as u64 + 256) * plan_row(self.spec) + rows as u64 * edge_row(self.spec)
+        (2 * rows as u64 + 256) * plan_row(self.spec) + rows as u64 * (edge_row(self.spec) + self.extra_row)
     }
 
     /// What the host holds for a step on a device.

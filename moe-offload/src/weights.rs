@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use moe_core::{Bank, Cx, Device, Error, Format, HostMatrix, Result, Tensor};
+use moe_core::{Bank, Cx, Device, Error, Format, HostMatrix, LowRank, Result, Tensor};
 use moe_models::{Param, WeightSource, model::RoutedExperts};
 
 /// One expert's matrix of each of its layer's parameters.
@@ -16,12 +16,14 @@ pub struct Matrix {
     /// Its codes and its scales. A repacked one is all in the first.
     pub pieces: [Bytes; 2],
     is_repacked: bool,
+    change: Option<Arc<LowRank>>,
 }
 
 impl From<HostMatrix> for Matrix {
     fn from(matrix: HostMatrix) -> Self {
         let pieces = [matrix.codes(), matrix.scales()].map(Bytes::clone);
-        Self { format: matrix.format(), shape: [matrix.rows(), matrix.cols()], pieces, is_repacked: false }
+        let (shape, change) = ([matrix.rows(), matrix.cols()], matrix.change().cloned());
+        Self { format: matrix.format(), shape, pieces, is_repacked: false, change }
     }
 }
 
@@ -32,7 +34,7 @@ impl Matrix {
 
     /// Does once what `device` would otherwise do each time that it loads the matrix.
     pub fn repack_for(&mut self, device: &Device) -> Result<()> {
-        if let Some(bytes) = device.repack(&self.plain()?) {
+        if let Some(bytes) = device.repack(&self.plain()?.with_change(None)?) {
             (self.pieces, self.is_repacked) = ([bytes.into(), Bytes::new()], true);
         }
         Ok(())
@@ -43,7 +45,8 @@ impl Matrix {
         if self.is_repacked {
             return Err(Error::operands("offload", "a repacked matrix is for one backend only"));
         }
-        HostMatrix::new(self.format, self.shape, self.pieces[0].clone(), self.pieces[1].clone())
+        HostMatrix::new(self.format, self.shape, self.pieces[0].clone(), self.pieces[1].clone())?
+            .with_change(self.change.clone())
     }
 }
 
@@ -87,6 +90,7 @@ impl WeightSource for Mixed<'_> {
     fn tensor(&self, cx: &Cx, param: &Param) -> moe_models::Result<Tensor> {
         let Some(first) = self.0.of(param).find(|matrix| matrix.is_repacked) else { return self.0.tensor(cx, param) };
         let bytes: Vec<_> = self.0.of(param).map(|matrix| matrix.pieces[0].clone()).collect();
-        Ok(cx.load_repacked(first.format, first.shape, &bytes)?)
+        let changes: Vec<_> = self.0.of(param).map(|matrix| matrix.change.clone()).collect();
+        Ok(cx.add_changes(cx.load_repacked(first.format, first.shape, &bytes)?, &changes)?)
     }
 }

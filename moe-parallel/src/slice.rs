@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use moe_core::{
-    Format, HostMatrix, Result,
+    Format, HostMatrix, LowRank, Result,
     format::{MXFP4_GROUP, tiled},
 };
+use ndarray::s;
 
 /// The rows and the columns that share a scale or a tile. A cut must fall between such blocks.
 pub fn block(format: Format) -> [usize; 2] {
@@ -35,18 +36,17 @@ pub fn cut(matrix: &HostMatrix, rows: Range<usize>, cols: Range<usize>) -> Resul
     };
     let code_band = if matches!(format, Format::Tiled(_)) { tiled::ROWS } else { 1 };
     let codes = pick(matrix.codes(), code_band, |(codes, _)| codes);
-    HostMatrix::new(
-        format,
-        [rows.len(), cols.len()],
-        codes,
-        pick(matrix.scales(), block(format)[0], |(_, scales)| scales),
-    )
+    let scales = pick(matrix.scales(), block(format)[0], |(_, scales)| scales);
+    let change = matrix.change().map(|whole| {
+        let (a, b) = (whole.a.slice(s![.., cols.clone()]).to_owned(), whole.b.slice(s![rows.clone(), ..]).to_owned());
+        LowRank { a, b, scale: whole.scale }.into()
+    });
+    HostMatrix::new(format, [rows.len(), cols.len()], codes, scales)?.with_change(change)
 }
 
 #[cfg(test)]
 mod tests {
     use moe_core::format::{Bits, gguf::Kind};
-    use ndarray::s;
 
     use super::*;
 

@@ -1,8 +1,10 @@
 //! The token sequences that calibration runs on.
 
+use std::iter::repeat_n;
+
 use moe_core::Device;
 use moe_engine::{Engine, Event, Request, Runner, Sampling, Settings};
-use moe_models::{Checkpoint, Error, Message, Progress, Result, Tokenizer, text::Spellings};
+use moe_models::{Checkpoint, Error, Message, ModelSpec, Progress, Result, Tokenizer, text::Spellings};
 use moe_offload::{Budget, Loader, Placement};
 use serde_json::{Map, Value};
 
@@ -24,7 +26,7 @@ pub fn sequences(
     device: &Device,
     source: &Checkpoint,
     text: Option<&str>,
-    memory: Option<u64>,
+    placement: Placement,
     progress: &Progress,
 ) -> Result<Vec<Vec<u32>>> {
     let tokenizer = source.tokenizer()?;
@@ -39,8 +41,8 @@ pub fn sequences(
         None => Ok(vec![(index * source.spec.vocabulary / lines.len()) as u32]),
     };
     let prompts = lines.iter().enumerate().map(prompt).collect::<Result<_>>()?;
-    let written =
-        writer(device, source, lines.len(), memory).and_then(|runner| Ok(continuations(runner, prompts, progress)?));
+    let runner = Loader::new(&source.spec, &*source.weights, device.clone()).load(&placement);
+    let written = runner.and_then(|runner| Ok(continuations(runner, prompts, progress)?));
     sequences.extend(written.map_err(|error| Error::Text(format!("cannot write calibration text: {error}")))?);
     Ok(sequences)
 }
@@ -78,17 +80,20 @@ fn encode(tokenizer: &Tokenizer, line: &str) -> Result<Vec<u32>> {
         .or_else(|_| tokenizer.encode(&format!("{question}\n\n"), Spellings::Literal))
 }
 
-/// A runner for `count` sequences at once. Each of its steps needs nearly every weight.
-fn writer(device: &Device, source: &Checkpoint, count: usize, memory: Option<u64>) -> moe_offload::Result<Runner> {
+/// Where the model that writes all continuations at once fits into `budget`. Each step needs nearly every weight.
+pub fn place_writer(source: &Checkpoint, budget: Option<Budget>) -> moe_offload::Result<Placement> {
+    let count = PROMPTS.lines().count();
     let settings = Settings { max_sequences: count, ..Settings::default() };
-    let place = |memory| {
-        let budget = Budget { context: Some(count * WRITTEN_TOKENS), ..Budget::new(memory, None) };
-        Placement::new(&source.spec, &source.storage, settings, budget).ok()
-    };
-    let load = |placement| Loader::new(&source.spec, &*source.weights, device.clone()).load(&placement);
-    // Whatever cannot be offloaded can still be paged in and out.
-    let offloaded = memory.and_then(place).filter(|placement| placement.offload.is_some());
-    offloaded.and_then(|placement| load(placement).ok()).map_or_else(|| load(Placement::resident(settings)), Ok)
+    let Some(budget) = budget else { return Ok(Placement::resident(settings)) };
+    let budget = Budget { context: Some(count * WRITTEN_TOKENS), ..budget.beside(&*source.weights) };
+    Placement::new(&source.spec, &source.storage, settings, budget)
+}
+
+/// As many sequences as [`sequences`] gives at most, and as long.
+pub fn largest(spec: &ModelSpec, has_text: bool) -> Vec<Vec<u32>> {
+    let lens = repeat_n(WRITTEN_TOKENS, PROMPTS.lines().count())
+        .chain(repeat_n(PASSAGE_TOKENS, PASSAGES * usize::from(has_text)));
+    lens.map(|len| vec![0; len.min(spec.context)]).collect()
 }
 
 /// Each prompt with what the model writes after it, drawn from its whole distribution with fixed seeds.

@@ -21,6 +21,7 @@ mod group;
 mod hessian;
 mod pass;
 mod products;
+mod room;
 
 use std::sync::{Mutex, PoisonError};
 
@@ -29,9 +30,10 @@ pub use hessian::{Hessian, Samples};
 use moe_core::{Device, HostMatrix, format::Bits};
 use moe_models::{
     Checkpoint, Error, Param, Progress, Result,
-    quantize::{Output, Quantizer},
+    quantize::{Nearest, Output, Quantizer, Recipe},
     spec::ParamId,
 };
+use moe_offload::{Budget, Error::TooSmall, Placement};
 
 /// Raise it when the same source and text would give better weights, so that cached ones are made again.
 const REVISION: u32 = 3;
@@ -49,20 +51,37 @@ pub struct Unreached {
 pub struct Calibrated {
     device: Device,
     text: Option<String>,
-    memory: Option<u64>,
+    budget: Option<Budget>,
     unreached: Mutex<Vec<Unreached>>,
 }
 
 impl Calibrated {
     /// Forward passes run on `device`, and the rest on rayon's threads. The result does not depend on their number.
     pub fn new(device: Device, text: Option<String>) -> Self {
-        Self { device, text, memory: None, unreached: Mutex::default() }
+        Self { device, text, budget: None, unreached: Mutex::default() }
     }
 
-    /// The same, but it offloads experts while the model writes, if the process would otherwise take more than `memory`.
-    /// `device` must be the CPU. The result is the same.
+    /// The same, in a process that takes at most `memory`. It offloads experts while the model writes, or fails at once
+    /// and names a budget that will do. `device` must be the CPU. The result is the same.
     pub fn within(self, memory: u64) -> Self {
-        Self { memory: Some(memory), ..self }
+        Self { budget: Some(Budget::new(memory, None)), ..self }
+    }
+
+    /// Where the model is while it writes, if that and the pass after it fit the budget.
+    fn place(&self, source: &Checkpoint, recipe: Recipe) -> moe_offload::Result<Placement> {
+        let writer = corpus::place_writer(source, self.budget);
+        let Some(budget) = self.budget else { return writer };
+        let pass =
+            room::to_calibrate(&self.device, source, recipe, &corpus::largest(&source.spec, self.text.is_some()))?;
+        let mut placement = match (writer, budget.require(pass)) {
+            (Err(TooSmall { smallest, .. }), Err(other @ TooSmall { smallest: more, .. })) if more > smallest => {
+                Err(other)
+            }
+            (writer, pass) => writer.and_then(|placement| pass.map(|()| placement)),
+        }?;
+        // Mapped weights would still be in memory during the pass.
+        placement.is_unmapped |= budget.require(pass + source.spec.weight_bytes(&source.storage)).is_err();
+        Ok(placement)
     }
 
     /// The experts that the last conversion never reached.
@@ -80,11 +99,12 @@ impl Quantizer for Calibrated {
     fn calibrate(&self, source: &Checkpoint, output: &Output, progress: &Progress) -> Result<()> {
         // A model that needs a source text cannot write on its own, so all its matrices are left to `quantize`.
         match (source.spec.has_encoder(), &self.text) {
-            (true, None) => return Ok(()),
+            (true, None) => return require_room_to_round(self.budget, source, output),
             (true, Some(_)) => return Err(Error::Text("a model with an encoder takes no calibration text".into())),
             (false, _) => {}
         }
-        let sequences = corpus::sequences(&self.device, source, self.text.as_deref(), self.memory, progress)?;
+        let placement = self.place(source, output.recipe()).map_err(refusal)?;
+        let sequences = corpus::sequences(&self.device, source, self.text.as_deref(), placement, progress)?;
         let unreached = pass::run(&self.device, source, &sequences, output)?;
         *self.unreached.lock().unwrap_or_else(PoisonError::into_inner) = unreached;
         Ok(())
@@ -93,6 +113,42 @@ impl Quantizer for Calibrated {
     /// For what is no factor of a product, such as an embedding.
     fn quantize(&self, param: &Param, index: usize, matrix: &HostMatrix, bits: Bits) -> Result<HostMatrix> {
         Searched.quantize(param, index, matrix, bits)
+    }
+}
+
+/// [`Nearest`] in a process that takes at most some memory. It fails at once if that is too little.
+#[derive(Debug, Clone, Copy)]
+pub struct NearestWithin(Budget);
+
+impl NearestWithin {
+    /// For `memory` bytes.
+    pub fn new(memory: u64) -> Self {
+        Self(Budget::new(memory, None))
+    }
+}
+
+impl Quantizer for NearestWithin {
+    fn key(&self) -> String {
+        Nearest.key()
+    }
+
+    fn calibrate(&self, source: &Checkpoint, output: &Output, _: &Progress) -> Result<()> {
+        require_room_to_round(Some(self.0), source, output)
+    }
+
+    fn quantize(&self, param: &Param, index: usize, matrix: &HostMatrix, bits: Bits) -> Result<HostMatrix> {
+        Nearest.quantize(param, index, matrix, bits)
+    }
+}
+
+fn require_room_to_round(budget: Option<Budget>, source: &Checkpoint, output: &Output) -> Result<()> {
+    budget.map_or(Ok(()), |budget| budget.require(room::to_round(source, output.recipe()))).map_err(refusal)
+}
+
+fn refusal(error: moe_offload::Error) -> Error {
+    match error {
+        moe_offload::Error::Model(error) => error,
+        other => Error::Text(format!("cannot convert the weights: {other}")),
     }
 }
 

@@ -3,17 +3,14 @@
 //! All text is one batch, so each weight is used once, sees all its inputs, and is let go. Those inputs have come
 //! through the quantised layers before it. Since only ops are watched, any family is served.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use moe_core::{
-    Backend, Buffer, CacheType, CheckedOp, Cx, DType, Device, Error, HostMatrix, NONE, Op, PAGE_TOKENS, Result,
-    Wrapper, op::Sequences,
+    Backend, Buffer, CacheType, CheckedOp, Cx, DType, Device, Error, HostMatrix, Meter, NONE, Op, PAGE_TOKENS, Result,
+    Tensor, Wrapper, op::Sequences,
 };
 use moe_models::{
-    Checkpoint, Model, Param, Role, WeightSource,
+    Checkpoint, Located, Model, ModelSpec, Param, Role, StandIns, WeightSource,
     model::{Batch, KvCache, LogitRows, Traces},
     quantize::Output,
 };
@@ -31,17 +28,31 @@ pub fn run(
     output: &Output,
 ) -> moe_models::Result<Vec<Unreached>> {
     let products = Products::new(device.clone(), output.clone());
-    let watcher = Arc::new(Watcher { device: device.clone(), params: Mutex::default(), products });
-    let cx = Cx::new(watcher.clone());
-    let model = Model::load(&cx, &source.spec, &Labelled { source: &*source.weights, watcher: &watcher })?;
-    let (batch, pages) = batch(&cx, sequences)?;
-    let cache = KvCache::for_one_pass(&cx, &source.spec, CacheType::F16, pages, sequences.len())?;
-    // The logits of so many rows would be gigabytes, and nothing needs them.
-    let (features, _) = model.features(&cx, &batch, &cache, Traces::Off)?;
+    let watcher = Arc::new(Watcher { device: device.clone(), loading: Mutex::default(), products });
+    let labelled = Labelled { source: &*source.weights, watcher: &watcher };
+    let features = features(&Cx::new(watcher.clone()), &source.spec, &labelled, sequences)?;
     for (param, x) in source.spec.outer_params().into_iter().filter(|param| param.role == Role::Head).zip(features) {
-        watcher.products.head(&x, &Stored { param, matrices: source.weights.matrices(&param)? })?;
+        watcher.products.head(&x, &Stored { param, matrices: source.weights.one_by_one(&param)? })?;
     }
     Ok(watcher.products.unreached())
+}
+
+/// The bytes of the tensors of a [`run`] on `sequences`.
+pub fn tensor_bytes(device: &Device, spec: &ModelSpec, sequences: &[Vec<u32>]) -> moe_models::Result<u64> {
+    let meter = Meter::new(device);
+    features(&Cx::new(meter.clone()), spec, &StandIns, sequences).map(|_| meter.peak())
+}
+
+/// The inputs of the head. The logits of so many rows would be gigabytes, and nothing needs them.
+fn features(
+    cx: &Cx,
+    spec: &ModelSpec,
+    source: &dyn WeightSource,
+    sequences: &[Vec<u32>],
+) -> moe_models::Result<Option<Tensor>> {
+    let (model, (batch, pages)) = (Model::load(cx, spec, source)?, batch(cx, sequences)?);
+    let cache = KvCache::for_one_pass(cx, spec, CacheType::F16, pages, sequences.len())?;
+    Ok(model.features(cx, &batch, &cache, Traces::Off)?.0)
 }
 
 /// All sequences as one batch, and the pages of cache that it fills.
@@ -77,26 +88,25 @@ fn batch(cx: &Cx, sequences: &[Vec<u32>]) -> Result<(Batch, usize)> {
 /// A backend that holds weights back from `device` until an op needs them.
 struct Watcher {
     device: Device,
-    /// The parameter that each weight is, by [`address`].
-    params: Mutex<HashMap<usize, Param>>,
+    /// The weight that is being loaded.
+    loading: Mutex<Option<Stored>>,
     products: Products,
 }
 
-/// A source that tells a watcher what it hands out, since a backend is given only bytes.
+/// A source that tells a watcher where each weight is, and hands the backend a stand-in.
 struct Labelled<'a> {
     source: &'a dyn WeightSource,
     watcher: &'a Watcher,
 }
 
-fn address(matrices: &[HostMatrix]) -> usize {
-    matrices.first().map_or(0, |matrix| matrix.codes().as_ptr() as usize)
-}
-
 impl WeightSource for Labelled<'_> {
     fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
-        let matrices = self.source.matrices(param)?;
-        self.watcher.params.lock().unwrap_or_else(PoisonError::into_inner).insert(address(&matrices), *param);
-        Ok(matrices)
+        if param.role == Role::Vector {
+            return self.source.one_by_one(param)?.iter().map(Located::read).collect();
+        }
+        let stored = Stored { param: *param, matrices: self.source.one_by_one(param)? };
+        *self.watcher.loading.lock().unwrap_or_else(PoisonError::into_inner) = Some(stored);
+        StandIns.matrices(param)
     }
 }
 
@@ -109,14 +119,9 @@ impl Wrapper for Watcher {
         true
     }
 
-    fn holds_int4(&self) -> bool {
-        true
-    }
-
-    fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {
-        let param = self.params.lock().unwrap_or_else(PoisonError::into_inner).remove(&address(matrices));
-        let param = param.ok_or_else(|| Error::operands("quantize", "a weight is no parameter of the model"))?;
-        Ok(Arc::new(Stored { param, matrices: matrices.into() }))
+    fn load(&self, _: &[HostMatrix]) -> Result<Buffer> {
+        let stored = self.loading.lock().unwrap_or_else(PoisonError::into_inner).take();
+        Ok(Arc::new(stored.ok_or_else(|| Error::operands("quantize", "a weight is no parameter of the model"))?))
     }
 
     fn run(&self, op: &CheckedOp) -> Result<()> {
@@ -128,7 +133,8 @@ impl Wrapper for Watcher {
         }
         for (tensor, _) in op.operands_mut() {
             if let (DType::Weight(_), Ok(stored)) = (tensor.dtype(), tensor.buffer::<Stored>()) {
-                *tensor = cx.load(&stored.matrices)?;
+                *tensor =
+                    cx.load(&(0..stored.param.count).map(|index| stored.read(index)).collect::<Result<Vec<_>>>()?)?;
             }
         }
         cx.issue(op)

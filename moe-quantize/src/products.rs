@@ -6,7 +6,7 @@ use moe_core::{
     Cx, Device, Error, HostMatrix, NONE, Result, Tensor,
     op::{ExpertGlu, GluWeights, Linear, Project},
 };
-use moe_models::{Param, quantize::Output, spec::Part};
+use moe_models::{Located, Param, quantize::Output, spec::Part};
 use ndarray::Array2;
 use rayon::prelude::*;
 
@@ -17,10 +17,16 @@ const TIED_DAMPING: f32 = 0.05;
 /// Rows that the device is given at a time. With one size, it reuses its memory.
 const CHUNK_ROWS: usize = 256;
 
-/// A weight as the checkpoint has it.
+/// A weight as the checkpoint has it. A matrix is read when it is needed, so that few are in memory.
 pub struct Stored {
     pub param: Param,
-    pub matrices: Vec<HostMatrix>,
+    pub matrices: Vec<Located>,
+}
+
+impl Stored {
+    pub fn read(&self, index: usize) -> Result<HostMatrix> {
+        self.matrices[index].read().map_err(|error| Error::Device(error.to_string()))
+    }
 }
 
 /// The tokens of one expert, each with its routing weight.
@@ -104,7 +110,7 @@ impl Products {
 
     fn round(&self, stored: &Stored, index: usize, feedback: &Feedback) -> Result<HostMatrix> {
         let bits = self.output.recipe().bits(&stored.param).expect("only weights with bits are rounded");
-        let rounded = feedback.round(&stored.matrices[index], bits)?;
+        let rounded = feedback.round(&stored.read(index)?, bits)?;
         self.output.put(&stored.param, index, &rounded).map_err(|error| Error::Device(error.to_string()))?;
         Ok(rounded)
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use moe_core::HostMatrix;
 use moe_models::{
-    Checkpoint, Config, ModelSpec, Param, Progress, WeightSource,
+    Checkpoint, Config, Located, ModelSpec, Param, Progress, WeightSource,
     checkpoint::{Excerpt, Save},
     family,
     spec::{MoeSpec, ParamId, Part, Term},
@@ -129,6 +129,19 @@ impl Pruned<'_> {
 }
 
 impl WeightSource for Pruned<'_> {
+    fn locate(&self, param: &Param) -> moe_models::Result<Option<Vec<Located>>> {
+        let Checkpoint { spec, weights, .. } = self.source;
+        match (param.id.part, param.id.layer.and_then(|layer| Some((spec.layer(layer).moe()?, self.kept.get(&layer)?))))
+        {
+            (Part::Experts(_), Some((moe, kept))) => {
+                let all = weights.locate(&Param { count: moe.experts, ..*param })?;
+                Ok(all.map(|all| kept.iter().map(|&expert| all[expert].clone()).collect()))
+            }
+            (Part::Router | Part::Balance | Part::RouteTable, Some(_)) => Ok(None),
+            _ => weights.locate(param),
+        }
+    }
+
     fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
         let ParamId { layer, part, .. } = param.id;
         let kept = layer.and_then(|layer| self.kept.get(&layer));

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use moe_core::HostMatrix;
 use moe_models::{
-    Checkpoint, Config, ModelSpec, Param, Progress, Role, WeightSource,
+    Checkpoint, Config, Located, ModelSpec, Param, Progress, Role, WeightSource,
     checkpoint::Save,
     family,
     spec::{Biases, FeedForwardSpec, MixerSpec, ParamId, Part},
@@ -94,15 +94,27 @@ impl<'a> Upcycling<'a> {
     }
 }
 
+/// The dense network's parameter that the experts' `param` copies, if it is theirs.
+fn original(param: &Param) -> Option<Param> {
+    let Part::Experts(projection) = param.id.part else { return None };
+    let role = if param.role == Role::Expert { Role::Dense } else { param.role };
+    Some(Param { id: ParamId { part: Part::Dense(projection), ..param.id }, role, count: 1, ..*param })
+}
+
 impl WeightSource for Upcycling<'_> {
+    fn locate(&self, param: &Param) -> moe_models::Result<Option<Vec<Located>>> {
+        match original(param) {
+            Some(dense) => Ok(self.source.weights.locate(&dense)?.map(|one| vec![one[0].clone(); param.count])),
+            None if param.id.part == Part::Router => Ok(None),
+            None => self.source.weights.locate(param),
+        }
+    }
+
     fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
+        if let Some(dense) = original(param) {
+            return Ok(vec![self.source.weights.checked(&dense)?.remove(0); param.count]);
+        }
         match param.id.part {
-            Part::Experts(projection) => {
-                let id = ParamId { part: Part::Dense(projection), ..param.id };
-                let role = if param.role == Role::Expert { Role::Dense } else { param.role };
-                let dense = self.source.weights.checked(&Param { id, role, count: 1, ..*param })?;
-                Ok(vec![dense[0].clone(); param.count])
-            }
             Part::Router => {
                 let layer = param.id.layer.unwrap_or_default() as u64;
                 let mut rng = StdRng::seed_from_u64(self.seed ^ layer.reverse_bits());

@@ -3,13 +3,12 @@
 use std::{fmt, fs, path::Path};
 
 use moe_core::Cx;
+use moe_models::{At, NewFile};
 use serde::Serialize;
 
 use crate::{
     Error, Job, Observer, Recipe, Result, Summary,
     data::Source,
-    error::At,
-    files,
     metrics::{self, DROPPED, MAX_VIOLATION, Quantity, VALID_LOSS},
     plot,
     run::{Finished, Prepared},
@@ -95,7 +94,7 @@ pub fn compare(
             &comparison.by_recipe().map(mean_line).collect::<Result<Vec<_>>>()?,
         )?;
     }
-    files::replace(&job.folder.join("table.md"), comparison.to_string())?;
+    NewFile::write(&job.folder.join("table.md"), comparison.to_string())?;
     Ok(Some(comparison))
 }
 

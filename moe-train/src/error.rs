@@ -1,9 +1,6 @@
 //! What can stop a run.
 
-use std::{
-    fmt::Display,
-    path::{Path, PathBuf},
-};
+use std::{fmt::Display, path::Path};
 
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,13 +17,19 @@ pub enum Error {
         /// What is wrong, and what would work.
         problem: String,
     },
-    /// A file or folder that cannot be read, written or used.
-    #[error("{}: {problem}", path.display())]
-    File {
-        /// Where it is.
-        path: PathBuf,
-        /// What is wrong with it.
-        problem: String,
+    /// A run that does not fit the memory that its job has.
+    #[error(
+        "the model and its optimiser take {}M, and a step with passes of {tokens} tokens {}M more; train fewer \
+         parameters, as the recipe `lora` does, lower `data.micro_batch`, or set `recompute`",
+        model.div_ceil(1 << 20), step.div_ceil(1 << 20)
+    )]
+    Memory {
+        /// The bytes that do not depend on the batch.
+        model: u64,
+        /// The rest.
+        step: u64,
+        /// In one micro-batch.
+        tokens: usize,
     },
     /// A loss or a weight that is NaN or infinite.
     #[error("training diverged at step {step}: {what} is not finite; {}", way_out(*saved))]
@@ -38,7 +41,7 @@ pub enum Error {
         /// The step of the checkpoint that is left.
         saved: Option<u64>,
     },
-    /// A fault in a model's files.
+    /// A file that cannot be read, written or used, or a fault in a model.
     #[error(transparent)]
     Model(#[from] moe_models::Error),
     /// A failure of the backend, or a setting that it refuses.
@@ -57,7 +60,7 @@ impl Error {
     }
 
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
-        Self::File { path: path.into(), problem: problem.to_string() }
+        moe_models::Error::file(path, problem).into()
     }
 
     /// Blames the recipe's `table` for a setting that was refused.
@@ -71,16 +74,5 @@ impl Error {
             }
             other => other,
         }
-    }
-}
-
-/// Names the file that a failure is about.
-pub(crate) trait At<T> {
-    fn at(self, path: &Path) -> Result<T>;
-}
-
-impl<T, E: Display> At<T> for Result<T, E> {
-    fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::file(path, error))
     }
 }

@@ -1,15 +1,16 @@
 //! What a run measures.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::Write,
     path::{Path, PathBuf},
 };
 
 use moe_core::Load;
+use moe_models::{At, NewFile};
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, error::At, files, plot};
+use crate::{Result, plot};
 
 const FILE: &str = "metrics.jsonl";
 /// The first steps record plans and touch new memory, so they say little of the speed.
@@ -107,7 +108,7 @@ impl Metrics {
     pub fn open(folder: &Path, step: u64) -> Result<Self> {
         let (path, mut records) = (folder.join(FILE), read(folder)?);
         records.retain(|record| record.step <= step);
-        files::replace(&path, records.iter().map(line).collect::<String>())?;
+        NewFile::write(&path, records.iter().map(line).collect::<String>())?;
         Ok(Self { folder: folder.into(), file: Some(File::options().append(true).open(&path).at(&path)?), records })
     }
 
@@ -163,7 +164,7 @@ pub(crate) fn series(records: &[Record], quantity: Quantity) -> Vec<(f64, f64)> 
 /// The records in a run's folder, without a last line that was cut short.
 pub fn read(folder: &Path) -> Result<Vec<Record>> {
     let path = folder.join(FILE);
-    let text = if fs::exists(&path).at(&path)? { files::read_text(&path)? } else { String::new() };
+    let text = moe_models::read_text(&path)?.unwrap_or_default();
     Ok(text.lines().map_while(|line| serde_json::from_str(line).ok()).collect())
 }
 

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use moe_models::{At, NewFile};
 use plotters::prelude::*;
 
-use crate::{Result, error::At, files};
+use crate::Result;
 
 /// More than a chart of this size can show.
 const MAX_POINTS: usize = 250;
@@ -17,7 +18,7 @@ pub(crate) fn write(path: &Path, quantity: &str, lines: &[Line]) -> Result<()> {
     let lines: Vec<_> = lines.iter().map(|(name, points)| (name.clone(), thinned(points))).collect();
     let mut svg = String::new();
     draw(&mut svg, quantity, &lines).at(path)?;
-    files::replace(path, svg)
+    Ok(NewFile::write(path, svg)?)
 }
 
 /// The means of runs of points.

@@ -2,21 +2,21 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     path::{Path, PathBuf},
 };
 
 use moe_learn::Learner;
-use moe_models::Checkpoint;
+use moe_models::{At, Checkpoint, checkpoint::claim};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Recipe, Result,
-    error::At,
     tensors::{self, Reader},
 };
 
 const VERSION: &str = "1";
+const STATE: &str = "state.safetensors";
 /// The starts of the keys that may change when a run is resumed. The others decide the model or the rows.
 const ADJUSTABLE: [&str; 10] = [
     "steps",
@@ -100,7 +100,9 @@ impl Folder {
     pub fn open(path: &Path, resume: bool) -> Result<Self> {
         let private = path.join(Self::PRIVATE);
         let is_new = !path.exists();
-        let is_used = !is_new && fs::read_dir(path).at(path)?.next().is_some();
+        // A run that was stopped while it read its data has left nothing that is worth a question.
+        let never_began = private.join("lock").exists() && !private.join(STATE).exists();
+        let is_used = !is_new && fs::read_dir(path).at(path)?.count() > usize::from(never_began);
         match (is_used, private.join("lock").exists(), resume) {
             (true, true, false) => return Err(Error::file(path, "holds a run; add --resume, or choose a new folder")),
             (true, false, _) if !private.is_dir() || !resume => {
@@ -110,9 +112,7 @@ impl Folder {
         }
         fs::create_dir_all(&private).at(path)?;
         let lock = File::create(private.join("lock")).at(path)?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::file(path, "is being written by another process"));
-        }
+        claim(&lock, path)?;
         let folder = Self { path: path.into(), lock: Some(lock), is_new };
         // The state is saved before the model, so somebody has removed it. Starting again would replace their model.
         if !folder.state().exists() && ["config.json", "adapter_config.json"].iter().any(|it| path.join(it).exists()) {
@@ -143,7 +143,7 @@ impl Folder {
     }
 
     fn state(&self) -> PathBuf {
-        self.private("state.safetensors")
+        self.private(STATE)
     }
 
     /// Replaces the checkpoint at once. If a value is not finite, it fails with `diverged` and the old one stays.

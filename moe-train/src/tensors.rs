@@ -8,12 +8,13 @@ use std::{
 };
 
 use half::{bf16, f16};
+use moe_models::At;
 use safetensors::{
     Dtype,
     tensor::{Metadata, TensorInfo},
 };
 
-use crate::{Error, Result, error::At, files};
+use crate::{Error, Result, files};
 
 const LEN_BYTES: u64 = size_of::<u64>() as u64;
 
@@ -34,7 +35,7 @@ pub(crate) fn write(
     header.resize(header.len().next_multiple_of(8), b' ');
     files::replace_with(path, |file| {
         file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat()).at(path)?;
-        (0..count).try_for_each(|index| file.write_all(bytemuck::cast_slice(&values(index)?)).at(path))
+        (0..count).try_for_each(|index| Ok(file.write_all(bytemuck::cast_slice(&values(index)?)).at(path)?))
     })
 }
 

@@ -1,11 +1,8 @@
 //! `analyze`: what the routers do with a text.
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use moe_analyze::Analysis;
 use moe_engine::{Error::NoTokenizer, trace::TraceHeader};
 use moe_models::NewFile;
@@ -57,7 +54,7 @@ pub struct Analyze {
 impl Analyze {
     pub fn execute(self) -> Result<()> {
         let texts = self.text.iter().map(|path| Corpus::open(path)).collect::<Result<Vec<_>>>()?;
-        let page = self.start_outputs()?;
+        self.check_outputs()?;
         let host = self.options.host()?;
         let checkpoint = self.options.checkpoint(&self.model)?;
         TraceHeader::of(&checkpoint.spec)?;
@@ -68,7 +65,7 @@ impl Analyze {
         let (model, settings) = host.model(&checkpoint.spec, &*checkpoint.weights)?;
         let mut analysis = Analysis::new(host.backend.device.clone(), model, settings, names.collect(), source)?;
         self.trace.iter().try_for_each(|path| analysis.record_trace(path))?;
-        if page.is_some() {
+        if self.html.is_some() {
             analysis.follow_tokens();
         }
         self.tokens.iter().try_for_each(|TokenIds(tokens)| analysis.feed(0, tokens))?;
@@ -79,10 +76,8 @@ impl Analyze {
         }
 
         let report = analysis.report();
-        if let Some(page) = page {
-            let html = analysis.page(&report, &self.model, tokenizer.as_ref())?;
-            page.file().write_all(html.as_bytes()).with_context(|| page.path().display().to_string())?;
-            page.finish()?;
+        if let Some(path) = &self.html {
+            NewFile::write(path, analysis.page(&report, &self.model, tokenizer.as_ref())?)?;
         }
         analysis.finish()?;
         if self.json { show_line(serde_json::to_string(&report)?) } else { show(&report) }?;
@@ -90,21 +85,19 @@ impl Analyze {
         Ok(())
     }
 
-    /// Checks both outputs before the slow work, and returns the page's file.
-    fn start_outputs(&self) -> Result<Option<NewFile>> {
-        let [page, trace] = [&self.html, &self.trace].map(|path| path.as_deref().map(NewFile::create).transpose());
-        let (page, trace) = (page?, trace?);
+    /// Checks both outputs before the slow work.
+    fn check_outputs(&self) -> Result<()> {
         let inputs = self.text.iter().map(PathBuf::as_path).chain([Path::new(&self.model)]);
         let mut taken: Vec<_> = inputs.filter_map(|path| path.canonicalize().ok()).collect();
-        for output in page.iter().chain(&trace) {
+        for (path, start) in [(&self.html, &b"<!doctype html>"[..]), (&self.trace, b"\x93NUMPY")] {
+            let Some(output) = path.as_deref().map(NewFile::create).transpose()? else { continue };
             if taken.iter().any(|path| path == output.path()) {
                 return Err(Usage("--html and --trace each need a file of their own, which is not an input").into());
             }
             taken.push(output.path().into());
+            output.require_same_kind(start)?;
         }
-        page.iter().try_for_each(|page| page.require_same_kind(b"<!doctype html>"))?;
-        trace.iter().try_for_each(|trace| trace.require_same_kind(b"\x93NUMPY"))?;
-        Ok(page)
+        Ok(())
     }
 
     /// The file's name, or its path if another text has that name too.

@@ -32,8 +32,9 @@ pub struct Merge {
 impl Merge {
     pub fn execute(self) -> Result<()> {
         require_unused(&self.output)?;
-        self.options.host()?;
+        let host = self.options.host()?;
         let source = self.options.checkpoint(&self.model)?;
+        host.budgets.require_room_to_write(&source)?;
         let config = source.config_of_copy()?;
         let save = Save::new(&config, &*source.weights, source.storage.float).with_files_of(&source)?;
         let bytes = save.write(&self.output, &Bars::default().progress())?;

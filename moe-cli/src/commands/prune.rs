@@ -80,6 +80,7 @@ impl Prune {
         let mut source = self.options.source(&self.model)?;
         self.options.adjust(&mut source.spec)?;
         let pruning = Pruning::new(&source, self.keep)?;
+        host.budgets.require_room_to_write(&source)?;
         let (kept, tokens) = match self.criterion {
             Criterion::Random => (pruning.choose_at_random(self.seed), 0),
             _ => self.calibrate(&host, &source, &pruning, texts)?,

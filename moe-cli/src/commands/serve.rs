@@ -103,6 +103,7 @@ impl Serve {
             drain_time: Duration::from_secs(self.drain_seconds.into()),
         };
         let server = Server::new(engine, listener, config)?;
+        crate::interrupt::defer();
         note(format_args!(
             "Serving http://{address}/v1 with a context of {context} tokens and up to {} of cache",
             BinaryBytes(cache_bytes)

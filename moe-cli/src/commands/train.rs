@@ -83,15 +83,23 @@ impl Training {
         let cx = Cx::new(host.backend.device.clone());
         let cx =
             cx.with_precision(host.settings.precision.unwrap_or(Precision::Fast)).with_fusion(host.settings.fusion);
-        let sharers = if host.backend.uses_host_memory { parallel::on_this_host()[1] } else { 1 };
+        let sharers = if host.backend.uses_host_memory { parallel::on_this_host()[1] as u64 } else { 1 };
         let bars = Bars::default();
         let job = Job {
             base: self.from.as_deref().zip(base.as_ref()),
-            memory: Some(host.budgets.for_tensors() / sharers as u64),
+            memory: Some(host.budgets.room() / sharers),
             progress: bars.progress(),
             ..Job::new(&self.data, &self.output)
         };
-        work(&cx, job, &mut Monitor::default())
+        work(&cx, job, &mut Monitor::default()).map_err(|error| match error.downcast_ref() {
+            Some(&moe_train::Error::Memory { model, step, .. }) => host
+                .budgets
+                .require_room((model + step) * sharers)
+                .err()
+                .into_iter()
+                .fold(error, anyhow::Error::context),
+            _ => error,
+        })
     }
 }
 

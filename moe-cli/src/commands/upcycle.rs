@@ -44,10 +44,11 @@ impl Upcycle {
             return Err(Usage("upcycle writes floats; give --weights to the command that runs the result").into());
         }
         require_unused(&self.output)?;
-        self.options.host()?;
+        let host = self.options.host()?;
         let bars = Bars::default();
         let source = self.options.source(&self.model)?;
         let upcycling = Upcycling::new(&source, self.experts, k, self.seed)?;
+        host.budgets.require_room_to_write(&source)?;
         let bytes = upcycling.write(&self.output, &bars.progress())?;
         drop(bars);
         if k == 1 {

@@ -11,7 +11,7 @@ const MARKUP: &str =
     "</script><script>document.title='x'</script><img src=x onerror=alert(1)> <!-- &amp; /* data */ 🦀";
 
 /// Runs the program in its own folder, where `MODEL` is the fixture with a tokenizer.
-fn command(cli: &Cli, words: &str) -> Command {
+pub fn command(cli: &Cli, words: &str) -> Command {
     let mut command = cli.command(words.split(' ').next().unwrap(), &[]);
     let spelled = |word: &str| word.strip_prefix('@').map_or(word.into(), crate::fixture);
     command.args(words.replace("MODEL", &format!("@{CHAT_MODEL}")).split(' ').skip(1).map(spelled));

@@ -14,7 +14,7 @@ const STEP: &str = "--data prose --steps 1 --set data.context=8 --set data.batch
 #[test]
 fn an_adapter_on_offloaded_experts_changes_no_bit() {
     let cli = with_texts();
-    for weights in ["stored", "q8"] {
+    for weights in ["stored", "q4"] {
         let words = format!(
             "eval granitemoeshared --adapter adapters/granitemoeshared --weights {weights} --backend cpu --tokens 5,9,2,7"
         );

@@ -30,6 +30,7 @@ fn answer(mut stream: TcpStream, log: &Sender<String>) {
         Err(_) if fixture(model).exists() => {
             (format!("404 Not Found\r\nx-error-code: EntryNotFound\r\nx-repo-commit: {COMMIT}"), Vec::new())
         }
+        Err(_) if model == "gated" => ("403 Forbidden\r\nx-error-code: GatedRepo".into(), Vec::new()),
         Err(_) => ("401 Unauthorized\r\nx-error-code: RepoNotFound".into(), Vec::new()),
     };
     write!(stream, "HTTP/1.1 {status}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len()).unwrap();
@@ -70,5 +71,7 @@ fn a_model_is_downloaded_once_and_then_needs_no_network() {
             assert_eq!((&again["tokens"], requests.try_iter().count()), (&expected["tokens"], 0));
         }
     }
-    insta::assert_snapshot!(failure(online("run test/absent -p hi")));
+    insta::assert_snapshot!(
+        ["absent", "gated"].map(|name| failure(online(&format!("run test/{name} -p hi")))).join("\n")
+    );
 }

@@ -17,6 +17,8 @@ mod serve;
 mod surgery;
 mod terminal;
 mod train;
+#[cfg(unix)]
+mod writing;
 
 use std::{
     ffi::OsStr,

@@ -9,9 +9,9 @@ use crate::{CHAT_MODEL, Cli, failure, parse};
 /// The budget that the program names when `words` get too little.
 pub fn smallest(cli: &Cli, words: &str) -> String {
     let message = failure(cli.command(&format!("{words} --memory 1M"), &[]).output().unwrap());
-    let named = message
-        .strip_prefix("[1] error: 1M of memory is too little for this model; the smallest budget that works is ");
-    let budget = named.and_then(|rest| rest.strip_suffix("; raise --memory, or use smaller --weights"));
+    let named = message.split_once(" 1M of memory is too little for this model; the smallest budget that works is ");
+    let budget =
+        named.filter(|_| message.starts_with("[1] error:")).and_then(|(_, rest)| rest.split([';', ':']).next());
     budget.unwrap_or_else(|| panic!("{message}")).into()
 }
 
@@ -47,11 +47,28 @@ fn a_model_that_fits_runs_the_ordinary_plan_and_bench_reports_one_that_does_not(
 }
 
 #[test]
-fn calibration_writes_the_same_weights_when_it_must_offload() {
+fn a_command_that_writes_a_model_names_the_budget_that_it_needs_and_writes_the_same_within_it() {
     let cli = Cli::new();
-    let convert = |budget: &str| {
-        cli.json(&format!("quantize mixtral --weights q4 --memory {budget} -o"), &[&cli.path(budget)]);
-        fs::read(cli.path(budget).join("model.safetensors")).unwrap()
-    };
-    assert!(convert("8G") == convert(&smallest(&cli, "eval mixtral --backend cpu --tokens 5,9")));
+    let text = cli.file("text", "some words\n".repeat(30));
+    let chats = cli.file("chats.jsonl", "{\"prompt\": \"hi\", \"completion\": \"bye\"}\n".repeat(20));
+    let commands = [
+        "quantize mixtral --weights q4".into(),
+        "quantize mixtral --weights q8".into(),
+        "merge mixtral --adapter adapters/mixtral".into(),
+        "prune mixtral --keep 3 --criterion random".into(),
+        "upcycle llama --experts 2 --experts-per-token 2".into(),
+        format!("{} --steps 1 --data {}", crate::train::TINY, text.display()),
+        format!("{} --steps 1 --data {}", crate::train::TINY, chats.display()),
+    ];
+    for words in commands {
+        let words = format!("{words} --backend cpu -o {}", cli.path("out").display());
+        let least = smallest(&cli, &words);
+        assert!(!cli.path("out").exists());
+        let write = |budget: &str| {
+            cli.json(&format!("{words} --memory {budget}"), &[]);
+            let weights = fs::read(cli.path("out/model.safetensors")).unwrap();
+            fs::remove_dir_all(cli.path("out")).map(|()| weights).unwrap()
+        };
+        assert!(write(&least) == write("8G"), "{words}");
+    }
 }

@@ -48,6 +48,11 @@ impl Cx {
         if let Some(other) = matrices.iter().find(|other| kind(other) != kind(first)) {
             return Err(Error::operands("load", format!("{first:?} and {other:?} cannot be one weight")));
         }
+        if matrices.iter().any(|matrix| matrix.change().is_some()) {
+            let bare = matrices.iter().map(|matrix| matrix.clone().with_change(None)).collect::<Result<Vec<_>>>()?;
+            let changes: Vec<_> = matrices.iter().map(|matrix| matrix.change().cloned()).collect();
+            return self.add_changes(self.load(&bare)?, &changes);
+        }
         if let (Format::Int4 { group }, false) = (first.format(), self.backend.holds_int4()) {
             return self.load(&widen_int4(matrices, group)?);
         }

@@ -1,5 +1,6 @@
 //! The context through which models and strategies issue ops.
 
+mod low_rank;
 mod lower;
 mod memory;
 mod ops;
@@ -80,7 +81,12 @@ impl Cx {
 
     /// Issues an op whose outputs the caller has allocated. The methods named after ops are usually shorter.
     pub fn issue(&self, op: impl Into<Op>) -> Result<()> {
+        let mut op = op.into();
+        let has_change = op.operands_mut().iter().any(|(tensor, _)| tensor.change.is_some());
         let op = CheckedOp::new(op)?;
+        if has_change {
+            return self.issue_with_change(op.into_inner());
+        }
         if let Some(watcher) = self.watchers.last() {
             return watcher.take(self, op.into_inner());
         }

@@ -1,4 +1,4 @@
-//! Seeing, and changing, what code issues. Differentiation and low-rank adapters are built on this.
+//! Seeing, and changing, what code issues. Differentiation is built on this.
 
 use std::sync::Arc;
 

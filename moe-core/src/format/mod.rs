@@ -5,14 +5,14 @@ pub mod gguf;
 mod int4;
 pub mod tiled;
 
-use std::fmt;
+use std::{fmt, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 pub use float::{e2m1_to_f32, e4m3_to_f32, e8m0_to_f32};
 use half::{bf16, f16};
 pub use int4::int4_to_e4m3;
 pub(crate) use int4::widen_int4;
-use ndarray::{Array2, ArrayView2};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, linalg::general_mat_mul, s};
 pub use tiled::Bits;
 
 use crate::{Error, Result};
@@ -92,6 +92,17 @@ impl fmt::Display for Format {
     }
 }
 
+/// The change `scale * b a` to one matrix, as LoRA learns it.
+#[derive(Debug, Clone)]
+pub struct LowRank {
+    /// `[rank, inputs]`.
+    pub a: Array2<f32>,
+    /// `[outputs, rank]`.
+    pub b: Array2<f32>,
+    /// Usually alpha over the rank.
+    pub scale: f32,
+}
+
 /// One encoded matrix in host memory, usually a piece of a mapped file. Its bytes may have any alignment.
 #[derive(Clone)]
 pub struct HostMatrix {
@@ -100,6 +111,7 @@ pub struct HostMatrix {
     cols: usize,
     codes: Bytes,
     scales: Bytes,
+    change: Option<Arc<LowRank>>,
 }
 
 impl HostMatrix {
@@ -107,7 +119,7 @@ impl HostMatrix {
     pub fn new(format: Format, [rows, cols]: [usize; 2], codes: Bytes, scales: Bytes) -> Result<Self> {
         let found = (codes.len(), scales.len());
         let problem = match format.byte_lens(rows, cols) {
-            Some(needed) if needed == found => return Ok(Self { format, rows, cols, codes, scales }),
+            Some(needed) if needed == found => return Ok(Self { format, rows, cols, codes, scales, change: None }),
             Some(needed) => format!("needs {needed:?} bytes of codes and scales, not {found:?}"),
             None => "is not a possible shape".into(),
         };
@@ -118,6 +130,22 @@ impl HostMatrix {
     pub fn from_f32(values: ArrayView2<f32>) -> Result<Self> {
         let codes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         Self::new(Format::F32, values.dim().into(), codes, Bytes::new())
+    }
+
+    /// The same codes with `change` beside them, in place of any other. Decoding adds it, and so do products once the
+    /// matrix is [loaded](crate::Cx::load), so a change to a quantised matrix needs no second rounding.
+    pub fn with_change(self, change: Option<Arc<LowRank>>) -> Result<Self> {
+        let fits =
+            |LowRank { a, b, .. }: &LowRank| (b.nrows(), b.ncols(), a.ncols()) == (self.rows, a.nrows(), self.cols);
+        if !change.as_deref().is_none_or(fits) {
+            return Err(Error::operands("matrix", format!("a low-rank change does not have the shape of {self:?}")));
+        }
+        Ok(Self { change, ..self })
+    }
+
+    /// What is added to the values of its codes.
+    pub fn change(&self) -> Option<&Arc<LowRank>> {
+        self.change.as_ref()
     }
 
     /// How the matrix is encoded.
@@ -155,6 +183,20 @@ impl HostMatrix {
     /// # Panics
     /// If `row` is out of range, or `out` is not one row long.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
+        self.decode_rows(row..row + 1, out);
+    }
+
+    /// The same for several rows, one after another.
+    pub fn decode_rows(&self, rows: Range<usize>, out: &mut [f32]) {
+        assert_eq!(out.len(), rows.len() * self.cols, "whole rows of the matrix");
+        rows.clone().zip(out.chunks_mut(self.cols)).for_each(|(row, out)| self.decode_codes(row, out));
+        if let Some(LowRank { a, b, scale }) = self.change.as_deref() {
+            let mut out = ArrayViewMut2::from_shape((rows.len(), self.cols), out).expect("it is whole rows");
+            general_mat_mul(*scale, &b.slice(s![rows, ..]), a, 1.0, &mut out);
+        }
+    }
+
+    fn decode_codes(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() == self.cols, "one row of the matrix");
         let row_bytes = self.codes.len() / self.rows;
         let codes = &self.codes[row * row_bytes..][..row_bytes];
@@ -191,7 +233,7 @@ impl HostMatrix {
     /// The values that the whole matrix stands for.
     pub fn decode(&self) -> Array2<f32> {
         let mut values = vec![0.0; self.rows * self.cols];
-        values.chunks_mut(self.cols).enumerate().for_each(|(row, out)| self.decode_row(row, out));
+        self.decode_rows(0..self.rows, &mut values);
         Array2::from_shape_vec((self.rows, self.cols), values).expect("one value per element")
     }
 }

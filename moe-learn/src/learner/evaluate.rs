@@ -29,6 +29,8 @@ impl Learner {
     /// Scores some batches as at inference, with no noise and with routers that do not see ahead. It changes nothing.
     pub fn evaluate(&mut self, batches: &[Vec<Row>]) -> moe_models::Result<Evaluation> {
         self.check(batches)?;
+        // The two passes never take memory at once.
+        self.training = None;
         let (net, mut tally) = (&self.net, Tally::new(&self.net.model));
         for rows in batches {
             let issue = |cx: &Cx, inputs: &Inputs| net.evaluate(cx, inputs);
@@ -39,7 +41,6 @@ impl Learner {
                 *load += &trace.load(&net.cx)?;
             }
         }
-        // A step needs the memory.
         self.evaluating = None;
         let targets = batches.iter().flatten().map(Row::scored).sum();
         let Tally { loss, loads, .. } = tally.over(&*net.team)?;

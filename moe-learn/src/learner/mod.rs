@@ -1,12 +1,14 @@
 //! A model with all that its training keeps.
 
 mod evaluate;
+mod footprint;
 mod step;
 mod whole;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub use evaluate::Evaluation;
+pub use footprint::Footprint;
 use moe_autodiff::Optimizer;
 use moe_core::{Cx, DType, Error, Tensor};
 use moe_models::{Model, ModelSpec, Param, Result, WeightSource, spec::ParamId};
@@ -70,7 +72,8 @@ impl Learner {
             return Err(Error::setting("model", "it has an encoder, and only causal models are trained here").into());
         }
         settings.check(spec)?;
-        let source = &Share { source, spec, team: &*team };
+        let share = Share { source, spec, team: &*team };
+        let source = if team.size() == 1 { source } else { &share };
         let (prologue, masters) =
             (Arc::<Prologue>::default(), Masters { source, settings: &settings, given: <_>::default() });
         let model = team.load(&cx.watched_by(prologue.clone()), spec, &masters)?;

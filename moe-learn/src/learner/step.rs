@@ -77,7 +77,7 @@ pub(super) struct Outputs {
     balance_loss: Option<Tensor>,
     routes: Routes,
     /// One for each parameter.
-    gradients: Vec<Option<Tensor>>,
+    pub gradients: Vec<Option<Tensor>>,
 }
 
 /// Sums over the passes of a step or of an evaluation.
@@ -208,7 +208,7 @@ fn accumulate(
 
 impl Net {
     /// Issues the forward pass, the losses and the backward pass.
-    fn differentiate(
+    pub(super) fn differentiate(
         &self,
         cx: &Cx,
         inputs @ Inputs { batch, cache, targets, .. }: &Inputs,

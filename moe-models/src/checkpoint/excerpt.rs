@@ -15,7 +15,7 @@ use super::{
     tensors::Tensors,
 };
 use crate::{
-    Config, Error, Param, Progress, Result, WeightSource,
+    Config, Error, Extent, Param, Progress, Result, WeightSource,
     family::{self, Family},
     spec::Part,
 };
@@ -39,7 +39,13 @@ pub struct Excerpt<'a> {
 }
 
 /// A tensor to write: its type, its shape, and its bytes in equal pieces.
-type Pieces = (Dtype, Vec<usize>, Vec<Bytes>);
+type Pieces = (Dtype, Vec<usize>, Vec<Piece>);
+
+enum Piece {
+    New(Bytes),
+    /// It is read and not mapped, so that it does not stay in memory.
+    Stored(Extent),
+}
 
 impl Excerpt<'_> {
     /// Writes the new or empty `folder`, which opens only once it is whole. Returns the size of the weights.
@@ -53,7 +59,11 @@ impl Excerpt<'_> {
             let (mut shards, mut done) = (Shards::create(folder, entries.collect(), SHARD_BYTES)?, 0);
             for (name, (.., pieces)) in &tensors {
                 for (index, piece) in pieces.iter().enumerate() {
-                    shards.write(name, index, piece)?;
+                    let piece = match piece {
+                        Piece::New(bytes) => bytes.clone(),
+                        Piece::Stored(extent) => extent.read()?,
+                    };
+                    shards.write(name, index, &piece)?;
                     done += piece.len() as u64;
                     progress.report(TASK, done, shards.bytes());
                 }
@@ -77,7 +87,7 @@ impl Excerpt<'_> {
                 let table = self.tables.checked(&param)?.remove(0);
                 shape.last_mut().into_iter().for_each(|k| *k = table.cols());
                 let bytes = if dtype == Dtype::I64 { as_indices(&table) } else { table.codes().clone() };
-                out.insert(name, (dtype, shape, vec![bytes]));
+                out.insert(name, (dtype, shape, vec![Piece::New(bytes)]));
             }
         }
         for param in spec.params().filter(|param| param.id.part.is_per_expert()) {
@@ -118,14 +128,14 @@ fn take(tensors: &mut Tensors, stem: &str) -> Vec<(String, RawTensor)> {
     names.iter().filter_map(|name| tensors.remove_entry(name)).collect()
 }
 
-fn whole(RawTensor { dtype, shape, bytes, .. }: RawTensor) -> Pieces {
-    (dtype, shape, vec![bytes])
+fn whole(RawTensor { dtype, shape, extent, .. }: RawTensor) -> Pieces {
+    (dtype, shape, vec![Piece::Stored(extent)])
 }
 
 /// The parts for `kept` of a tensor in which `experts` experts follow each other.
 fn cut(
     name: &str,
-    RawTensor { dtype, mut shape, bytes, .. }: RawTensor,
+    RawTensor { dtype, mut shape, extent, .. }: RawTensor,
     experts: usize,
     kept: &[usize],
 ) -> Result<Pieces> {
@@ -135,6 +145,5 @@ fn cut(
     let axis =
         axis.ok_or_else(|| Error::tensor(name, "cannot be cut into experts; use the model's unquantised release"))?;
     shape[axis] = shape[axis] / experts * kept.len();
-    let len = bytes.len() / experts;
-    Ok((dtype, shape, kept.iter().map(|expert| bytes.slice(expert * len..(expert + 1) * len)).collect()))
+    Ok((dtype, shape, kept.iter().map(|&expert| Piece::Stored(extent.part(expert, experts))).collect()))
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::files::{INDEX_FILE, SINGLE_FILE, weight_files};
-use crate::{Config, Error, Result, error::At};
+use crate::{Config, Error, Result, draft::Draft, error::At};
 
 /// Where files wait, inside the folder that they are for. That may be a mount point, which cannot be renamed.
 const STAGING: &str = ".partial";
@@ -41,11 +41,11 @@ pub fn publish<T>(folder: &Path, existing: Existing, fill: impl FnOnce(&Path) ->
     }
     fs::create_dir_all(&staging).at(folder)?;
     let lock = File::create(staging.join("lock")).at(&staging)?;
-    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        return Err(Error::file(folder, "is being written by another process"));
-    }
-    let files = staging.join("files");
-    let result = empty_folder(&files).and_then(|()| fill(&files)).and_then(|filled| {
+    claim(&lock, folder)?;
+    let (draft, files) = (Draft::new(&staging, is_new.then_some(folder)), staging.join("files"));
+    empty_folder(&files)?;
+    let filled = fill(&files)?;
+    draft.finish(|staging| {
         retire(folder, &files)?;
         let mut paths = list(&files)?;
         paths.sort_by_key(|path| path.ends_with(CONFIG));
@@ -53,14 +53,20 @@ pub fn publish<T>(folder: &Path, existing: Existing, fill: impl FnOnce(&Path) ->
             fs::rename(&path, folder.join(path.file_name().unwrap_or_default())).at(&path)?;
             sync_folder(folder)?;
         }
-        Ok(filled)
-    });
-    // What is left does no harm, so only the failure above is one to report.
-    let _ = fs::remove_dir_all(&staging);
-    if result.is_err() && is_new {
-        let _ = fs::remove_dir(folder);
+        // It holds only the lock, which some file systems keep while it is open.
+        let _ = fs::remove_dir_all(staging);
+        Ok(())
+    })?;
+    Ok(filled)
+}
+
+/// Locks a file that stands for `output`, unless another process has.
+pub fn claim(lock: &File, output: &Path) -> Result<()> {
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::file(output, "is being written by another process")),
+        // Some file systems have no locks.
+        _ => Ok(()),
     }
-    result
 }
 
 /// Removes any checkpoint in `folder`, unless one rename turns it into that in `successor`.
@@ -107,6 +113,6 @@ fn write_synced(path: &Path, contents: &[u8]) -> Result<()> {
     file.write_all(contents).and_then(|()| file.sync_all()).at(path)
 }
 
-fn sync_folder(folder: &Path) -> Result<()> {
+pub fn sync_folder(folder: &Path) -> Result<()> {
     if cfg!(unix) { File::open(folder).and_then(|folder| folder.sync_all()).at(folder) } else { Ok(()) }
 }

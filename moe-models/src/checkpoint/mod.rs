@@ -21,7 +21,7 @@ use std::{
 
 pub use excerpt::Excerpt;
 pub(crate) use files::{advise_huge_pages, map_file};
-pub use folder::{Existing, require_unused};
+pub use folder::{Existing, claim, require_unused};
 pub use generation::Generation;
 pub(crate) use packing::{Packing, expert_table};
 pub use published::Place;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use half::{bf16, f16};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 use moe_core::{Format, HostMatrix};
 use rayon::prelude::*;
 use safetensors::Dtype;
@@ -17,7 +17,7 @@ use super::{
     unpaired::Unpaired,
 };
 use crate::{
-    Config, Error, ModelSpec, Param, Progress, Result, Role, WeightSource,
+    Config, Error, Located, ModelSpec, Param, Progress, Result, Role, WeightSource,
     family::{self, Family, Names},
     quantize::layout::FLOATS,
     spec::{Delta, Part},
@@ -41,7 +41,7 @@ pub(super) const TASK: &str = "Writing weights";
 pub struct Save<'a> {
     /// Says which parameters there are, and what they are called. Of a model that also sees images, the text model is kept.
     pub config: &'a Config,
-    /// They may be in any format, and are asked for one tensor's parameters at a time.
+    /// They may be in any format, and are read one matrix at a time.
     pub weights: &'a dyn WeightSource,
     /// F32, F16 or Bf16. Selection biases are always f32, since their steps are too small for 16 bits.
     pub float: Format,
@@ -156,7 +156,7 @@ impl Fused {
 
     /// Calls `put(tensor, index, bytes)` for each stored matrix. It holds one per thread.
     fn write(&self, source: &Unpaired, mut put: impl FnMut(&str, usize, &[u8]) -> Result<()>) -> Result<()> {
-        let parts = self.places.iter().map(|place| source.matrices(&place.param)).collect::<Result<Vec<_>>>()?;
+        let parts = self.places.iter().map(|place| source.one_by_one(&place.param)).collect::<Result<Vec<_>>>()?;
         let (names, count) = self.places[0].tensors();
         for indices in (0..names.len() * count).collect::<Vec<_>>().chunks(rayon::current_num_threads()) {
             let stored = indices.par_iter().map(|&index| self.join(parts.iter().map(|matrices| &matrices[index])));
@@ -168,12 +168,12 @@ impl Fused {
     }
 
     /// One stored matrix, from one matrix of each parameter.
-    fn join<'a>(&self, parts: impl Iterator<Item = &'a HostMatrix>) -> Result<Bytes> {
+    fn join<'a>(&self, parts: impl Iterator<Item = &'a Located>) -> Result<Bytes> {
         let first = &self.places[0];
         let transpose = |matrix: &HostMatrix| pick_columns(matrix, std::slice::from_ref(&(0..matrix.cols())));
         let mut runs = Vec::new();
         for (place, matrix) in self.places.iter().zip(parts) {
-            let matrix = as_floats(&place.param, matrix, self.format)?;
+            let matrix = as_floats(&place.param, &matrix.read()?, self.format)?;
             if place.bound.is_some() {
                 return Ok(as_indices(&matrix));
             }
@@ -197,24 +197,37 @@ pub(super) fn as_indices(table: &HostMatrix) -> Bytes {
     table.decode().iter().flat_map(|&expert| (expert as i64).to_le_bytes()).collect()
 }
 
-/// `matrix` in a float format, rounded to nearest.
+/// `matrix` with any change, in a float format, rounded to nearest.
 pub fn as_floats(param: &Param, matrix: &HostMatrix, float: Format) -> Result<HostMatrix> {
-    let converted = if matrix.format() == float {
+    let converted = if matrix.format() == float && matrix.change().is_none() {
         matrix.clone()
     } else {
-        let values = matrix.decode();
-        let halves = |round: fn(f32) -> [u8; 2]| values.iter().map(|&value| round(value)).collect::<Vec<_>>();
         let codes = match float {
-            Format::F16 => halves(|value| f16::from_f32(value).to_le_bytes()).into_flattened(),
-            Format::Bf16 => halves(|value| bf16::from_f32(value).to_le_bytes()).into_flattened(),
-            _ => values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().into_flattened(),
+            Format::F16 => encode(matrix, <[f16]>::convert_from_f32_slice),
+            Format::Bf16 => encode(matrix, <[bf16]>::convert_from_f32_slice),
+            _ => encode(matrix, <[f32]>::copy_from_slice),
         };
-        HostMatrix::new(float, param.shape, codes.into(), Bytes::new())?
+        HostMatrix::new(float, param.shape, codes, Bytes::new())?
     };
     if !is_finite(&converted) {
         return Err(Error::tensor(param.id, format!("holds NaN, or values too large for {float}")));
     }
     Ok(converted)
+}
+
+/// The bytes of `matrix` as values of `T`. It decodes a few rows at a time.
+fn encode<T: bytemuck::Pod>(matrix: &HostMatrix, round: fn(&mut [T], &[f32])) -> Bytes {
+    const BAND: usize = 64;
+    let (rows, cols) = (matrix.rows(), matrix.cols());
+    let (mut values, mut rounded) = (vec![0.0; BAND * cols], vec![T::zeroed(); BAND * cols]);
+    let mut codes = Vec::with_capacity(rows * cols * size_of::<T>());
+    for band in (0..rows).step_by(BAND).map(|first| first..rows.min(first + BAND)) {
+        let len = band.len() * cols;
+        matrix.decode_rows(band, &mut values[..len]);
+        round(&mut rounded[..len], &values[..len]);
+        codes.extend_from_slice(bytemuck::cast_slice(&rounded[..len]));
+    }
+    codes.into()
 }
 
 /// Whether a matrix of floats, or a tiled one, stands for finite values only.

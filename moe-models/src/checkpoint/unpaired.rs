@@ -4,7 +4,7 @@ use moe_core::HostMatrix;
 use ndarray::Axis;
 
 use crate::{
-    Config, ModelSpec, Param, Result, WeightSource,
+    Config, Located, ModelSpec, Param, Result, WeightSource,
     spec::{Part, Term},
 };
 
@@ -23,17 +23,16 @@ impl<'a> Unpaired<'a> {
         let rope = spec.positions.rope().filter(|_| pairing.is_some_and(|pairing| pairing == "adjacent"));
         Self { source, head_width: rope.map(|rope| rope.width) }
     }
-}
 
-impl WeightSource for Unpaired<'_> {
-    fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
-        let matrices = self.source.checked(param)?;
+    /// As [`WeightSource::one_by_one`].
+    pub fn one_by_one(&self, param: &Param) -> Result<Vec<Located>> {
+        let matrices = self.source.one_by_one(param)?;
         let Some(width) = self.head_width.filter(|_| matches!(param.id.part, Part::Query | Part::Key)) else {
             return Ok(matrices);
         };
         let (axis, half) = (usize::from(param.id.term == Term::Bias), width / 2);
         let origin = |channel: usize| channel - channel % width + 2 * (channel % half) + channel % width / half;
         let order: Vec<_> = (0..param.shape[axis]).map(origin).collect();
-        Ok(vec![HostMatrix::from_f32(matrices[0].decode().select(Axis(axis), &order).view())?])
+        Ok(vec![Located::held(HostMatrix::from_f32(matrices[0].read()?.decode().select(Axis(axis), &order).view())?)])
     }
 }

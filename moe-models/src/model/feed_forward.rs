@@ -20,6 +20,7 @@ use crate::spec::{Choice, FeedForwardSpec, Hidden, MoeSpec, NetworkSpec, OwnPara
 
 /// The second block of a layer.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a model has one for each layer")]
 pub enum FeedForward {
     /// One network for all tokens.
     Dense(Dense),

@@ -10,6 +10,7 @@ use super::{Quantizer, Recipe, write::write};
 use crate::{
     Checkpoint, Error, Progress, Result,
     checkpoint::folder::{empty_folder, list, remove_folder},
+    draft::Draft,
     error::At,
 };
 
@@ -59,16 +60,11 @@ pub fn cached(
 
 /// Fills a folder beside `entry`, then renames it. The caller holds the entry's lock.
 fn publish(entry: &Path, origin: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let (partial, origin) = (entry.with_extension(PARTIAL), origin.canonicalize().at(origin)?);
-    empty_folder(&partial)?;
-    if let Err(error) =
-        fs::write(partial.join(ORIGIN), origin.display().to_string()).at(&partial).and_then(|()| fill(&partial))
-    {
-        // The first failure is the one to report; the next conversion removes whatever stays.
-        let _ = fs::remove_dir_all(&partial);
-        return Err(error);
-    }
-    fs::rename(&partial, entry).at(entry)
+    let (draft, origin) = (Draft::new(&entry.with_extension(PARTIAL), None), origin.canonicalize().at(origin)?);
+    empty_folder(draft.path())?;
+    fs::write(draft.path().join(ORIGIN), origin.display().to_string()).at(draft.path())?;
+    fill(draft.path())?;
+    draft.finish(|partial| fs::rename(partial, entry).at(entry))
 }
 
 /// A converted checkpoint in the cache.

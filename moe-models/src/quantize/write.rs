@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::{Output, Quantizer, Recipe};
 use crate::{
-    Checkpoint, Error, Param, Progress, Result,
+    Checkpoint, Error, Located, Param, Progress, Result,
     checkpoint::{
         Existing,
         folder::{finish, publish},
@@ -53,19 +53,21 @@ fn write_remaining(source: &Checkpoint, quantizer: &dyn Quantizer, output: &Outp
         Some(bits) => output.put(param, index, &quantizer.quantize(param, index, matrix, bits)?),
         None => output.write(param, index, matrix),
     };
+    // A bridge hands jobs out in order, so both files are walked from start to end.
+    let finish_jobs = |jobs: Vec<(Param, (usize, Located))>| {
+        jobs.into_iter().par_bridge().try_for_each(|(param, (index, located))| write(&param, index, &located.read()?))
+    };
     let mut jobs = Vec::new();
     for param in source.spec.params() {
         let is_lacking = |index: &usize| !output.has(&param, *index);
-        if let Some(located) = source.weights.locate(&param)? {
-            jobs.extend(located.into_iter().enumerate().filter(|(index, _)| is_lacking(index)).map(|job| (param, job)));
-            continue;
+        if (0..param.count).any(|index| is_lacking(&index)) {
+            let matrices = source.weights.one_by_one(&param)?.into_iter().enumerate();
+            jobs.extend(matrices.filter(|(index, _)| is_lacking(index)).map(|job| (param, job)));
         }
-        let matrices = source.weights.checked(&param)?;
-        (0..param.count)
-            .into_par_iter()
-            .filter(is_lacking)
-            .try_for_each(|index| write(&param, index, &matrices[index]))?;
+        // Those that have no place on disk are in memory, so they must not pile up.
+        if jobs.last().is_some_and(|(_, (_, located))| located.extents().is_empty()) {
+            finish_jobs(std::mem::take(&mut jobs))?;
+        }
     }
-    // A bridge hands jobs out in order, so both files are walked from start to end.
-    jobs.into_iter().par_bridge().try_for_each(|(param, (index, located))| write(&param, index, &located.read()?))
+    finish_jobs(jobs)
 }

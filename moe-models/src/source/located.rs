@@ -34,10 +34,10 @@ impl Extent {
         Self { file: self.file.clone(), range: start..start + len }
     }
 
-    fn read(&self) -> std::io::Result<Bytes> {
-        let (mut file, mut bytes) = (File::open(&self.file)?, vec![0; (self.range.end - self.range.start) as usize]);
-        file.seek(SeekFrom::Start(self.range.start))?;
-        file.read_exact(&mut bytes)?;
+    pub(crate) fn read(&self) -> Result<Bytes> {
+        let mut bytes = vec![0; (self.range.end - self.range.start) as usize];
+        let mut file = File::open(&self.file).at(&self.file)?;
+        file.seek(SeekFrom::Start(self.range.start)).and_then(|_| file.read_exact(&mut bytes)).at(&self.file)?;
         Ok(bytes.into())
     }
 }
@@ -63,6 +63,11 @@ impl Located {
         (0..count).map(|index| Self { extents: parts(index), assemble: assemble.clone() }).collect()
     }
 
+    /// A matrix that is in memory already.
+    pub(crate) fn held(matrix: HostMatrix) -> Self {
+        Self { extents: Vec::new(), assemble: Arc::new(move |_| Ok(matrix.clone())) }
+    }
+
     /// What `change` makes of the matrix, each time that it is assembled.
     pub fn map(self, change: impl Fn(HostMatrix) -> Result<HostMatrix> + Send + Sync + 'static) -> Self {
         let Self { extents, assemble } = self;
@@ -86,6 +91,6 @@ impl Located {
 
     /// Reads the matrix into memory of its own.
     pub fn read(&self) -> Result<HostMatrix> {
-        self.assemble(&self.extents.iter().map(|extent| extent.read().at(&extent.file)).collect::<Result<Vec<_>>>()?)
+        self.assemble(&self.extents.iter().map(Extent::read).collect::<Result<Vec<_>>>()?)
     }
 }

@@ -6,10 +6,12 @@ mod random;
 use std::{collections::HashMap, sync::Arc};
 
 pub use located::{Extent, Located};
-use moe_core::{Cx, Format, HostMatrix, Tensor};
+use moe_core::{Cx, DType, Format, HostMatrix, Tensor};
 pub use random::{Copies, RandomWeights};
 
-use crate::{Config, Error, Param, Result, Role, checkpoint::Packing, family, quantize::Recipe, spec::ParamId};
+use crate::{
+    Config, Error, ModelSpec, Param, Result, Role, checkpoint::Packing, family, quantize::Recipe, spec::ParamId,
+};
 
 /// Supplies a model's parameters: from a file format, from a generator, or from another source that it changes.
 pub trait WeightSource: Send + Sync {
@@ -41,9 +43,38 @@ pub trait WeightSource: Send + Sync {
         Ok(None)
     }
 
+    /// The same matrices, to [`read`](Located::read) and drop one at a time. Mapped ones would stay in memory.
+    fn one_by_one(&self, param: &Param) -> Result<Vec<Located>> {
+        self.locate(param)?.map_or_else(|| Ok(self.checked(param)?.into_iter().map(Located::held).collect()), Ok)
+    }
+
+    /// What a model of it takes beyond the bytes of its [formats](Self::storage): once, and for each token of a step.
+    fn extra_bytes(&self) -> [u64; 2] {
+        [0; 2]
+    }
+
     /// The formats of its parameters, if they are known before any is read.
     fn storage(&self) -> Option<&Storage> {
         None
+    }
+}
+
+/// Parameters of the right shapes whose memory is never touched, for a backend that does not look, such as a
+/// [`Meter`](moe_core::Meter).
+#[derive(Debug, Clone, Copy)]
+pub struct StandIns;
+
+impl WeightSource for StandIns {
+    fn matrices(&self, param: &Param) -> Result<Vec<HostMatrix>> {
+        let zeros = vec![0; param.matrix_len() as usize * size_of::<u16>()];
+        Ok(vec![HostMatrix::new(Format::Bf16, param.shape, zeros.into(), <_>::default())?; param.count])
+    }
+
+    fn tensor(&self, cx: &Cx, param: &Param) -> Result<Tensor> {
+        Ok(match param.role {
+            Role::Vector => cx.zeros(DType::F32, &[param.count * param.shape[0], param.shape[1]]),
+            _ => cx.load(&self.matrices(param)?),
+        }?)
     }
 }
 
@@ -96,6 +127,16 @@ impl Storage {
     pub fn format(&self, param: &Param) -> Format {
         let stored = self.listed.get(&param.id).copied().unwrap_or(self.float);
         self.recipe.and_then(|recipe| recipe.bits(param)).map_or(stored, Format::Tiled)
+    }
+
+    /// About the most memory that `threads` take to write `spec`, which is stored like this, in the formats of `output`.
+    pub fn bytes_to_rewrite(&self, spec: &ModelSpec, output: &Self, threads: usize) -> u64 {
+        // A matrix may be read together with those that it is fused with, and be rearranged on its way in and out.
+        let copies = |param: &Param| if matches!(param.role, Role::Embedding | Role::Head) { 1 } else { 4 };
+        let each = |param: &Param| copies(param) * (self.matrix_bytes(param) + 2 * output.matrix_bytes(param));
+        let mut all: Vec<_> = spec.params().flat_map(|param| vec![each(&param); param.count.min(threads)]).collect();
+        all.sort_unstable();
+        all.iter().rev().take(threads).sum()
     }
 
     /// The size of one of a parameter's matrices, with its scales.

@@ -15,7 +15,7 @@ fn preset(name: &str) -> (ModelSpec, Storage) {
 
 fn place((spec, storage): &(ModelSpec, Storage), host: u64, device: Option<u64>) -> Result<Placement> {
     let settings = Settings { step_tokens: if device.is_some() { 4096 } else { 512 }, ..Settings::default() };
-    Placement::new(spec, storage, settings, Budget { host, taken: 32 * MIB, device, device_taken: 0, context: None })
+    Placement::new(spec, storage, settings, Budget { taken: 32 * MIB, ..Budget::new(host, device) })
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn the_budget_that_a_refusal_names_is_the_smallest_that_works() {
 fn an_expected_context_decides_whether_a_model_fits_and_comes_before_long_steps() {
     let (spec, storage) = preset("granite-3.1-1b-a400m");
     let place = |host, tokens| {
-        let budget = Budget { host, taken: 32 * MIB, device: None, device_taken: 0, context: Some(tokens) };
+        let budget = Budget { taken: 32 * MIB, context: Some(tokens), ..Budget::new(host, None) };
         let Placement { settings, offload, .. } = Placement::new(&spec, &storage, Settings::default(), budget).unwrap();
         assert!(settings.cache_bytes >= tokens as u64 * spec.kv_bytes_per_token(settings.cache));
         (offload.is_some(), settings.step_tokens)

@@ -1,10 +1,12 @@
 //! What PEFT calls each matrix. It uses the names of transformers' modules, which are not always those in a checkpoint.
 
+use std::collections::BTreeMap;
+
 use moe_models::{
     Config, ModelSpec, Param, Role,
     checkpoint::Place,
     family::Family,
-    spec::{ParamId, Part, Projection, Term},
+    spec::{Delta, ParamId, Part, Projection, Term},
 };
 
 use crate::{Error, Result};
@@ -55,6 +57,20 @@ pub(crate) fn check_target(config: &Config, spec: &ModelSpec, param: &Param) -> 
             ),
         )),
     }
+}
+
+/// Patterns for what projects queries and values, and for the routed experts, or else the networks of a dense model.
+/// Whatever an adapter could not hold is left out.
+pub(crate) fn usual_targets(config: &Config, spec: &ModelSpec) -> Vec<String> {
+    let is_dense = spec.layers.iter().all(|layer| layer.moe().is_none());
+    let is_usual = |param: &Param| match param.id.part {
+        Part::Query | Part::QueryUp | Part::Value | Part::ValueUp | Part::Experts(_) => true,
+        Part::Delta(Delta::Query | Delta::Value) => true,
+        part => is_dense && matches!(part, Part::Dense(_)),
+    };
+    let usual = spec.params().filter(|param| param.id.term == Term::Weight && is_usual(param));
+    let by_name = BTreeMap::from_iter(usual.map(|param| (ParamId { layer: None, ..param.id }.to_string(), param)));
+    by_name.into_iter().filter(|(_, param)| check_target(config, spec, param).is_ok()).map(|(name, _)| name).collect()
 }
 
 /// Those of every layer.

@@ -5,125 +5,100 @@ mod peft;
 
 use std::{collections::HashMap, sync::Arc};
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
-pub(crate) use layout::check_target;
-use moe_core::{Format, HostMatrix};
-use moe_models::{Checkpoint, Located, Param, Storage, WeightSource, checkpoint, spec::ParamId};
-use ndarray::{Array2, linalg::general_mat_mul};
+pub(crate) use layout::{check_target, usual_targets};
+use moe_core::{Format, HostMatrix, LowRank};
+use moe_models::{Checkpoint, Located, ModelSpec, Param, Role, Storage, WeightSource, checkpoint, spec::ParamId};
 use rayon::prelude::*;
 
 /// Changes to some of a model's matrices.
 #[derive(Debug, Clone, Default)]
 pub struct Adapter {
     /// By parameter, and by the place of the matrix among that parameter's.
-    pub factors: HashMap<(ParamId, usize), Factors>,
-}
-
-/// The change `scale * b a` to one matrix.
-#[derive(Debug, Clone)]
-pub struct Factors {
-    /// `[rank, inputs]`.
-    pub a: Array2<f32>,
-    /// `[outputs, rank]`.
-    pub b: Array2<f32>,
-    /// Usually alpha over the rank.
-    pub scale: f32,
-}
-
-impl Factors {
-    fn transposed(self) -> Self {
-        Self { a: self.b.reversed_axes(), b: self.a.reversed_axes(), ..self }
-    }
+    pub factors: HashMap<(ParamId, usize), LowRank>,
 }
 
 impl Adapter {
-    /// Makes `checkpoint` add the products to its matrices when they are loaded.
+    /// Makes `checkpoint` give its matrices with their changes.
     ///
-    /// Those matrices get the type `float`, or else the checkpoint's float type, even if they were quantised: rounding
-    /// them to a few bits again would lose the change.
+    /// A matrix of floats gets its change added, in the type `float` or else in its own. A quantised one keeps it
+    /// [beside its codes](HostMatrix::with_change), since rounding the sum to a few bits would lose it.
     pub fn apply(self, mut checkpoint: Checkpoint, float: Option<Format>) -> Checkpoint {
         if self.factors.is_empty() {
             return checkpoint;
         }
-        let (storage, float) = (&checkpoint.storage, float.unwrap_or(checkpoint.storage.float));
-        let format = |param: Param| (param.id, if self.touches(&param) { float } else { storage.format(&param) });
-        checkpoint.storage = Storage {
-            float: storage.float,
-            recipe: None,
-            listed: Arc::new(checkpoint.spec.params().map(format).collect()),
-        };
-        checkpoint.weights = Box::new(Adapted {
-            base: checkpoint.weights,
-            adapter: Arc::new(self),
-            storage: checkpoint.storage.clone(),
-        });
-        checkpoint
-    }
-
-    /// Matrix `index` of `param` with its change, in the float type `format`.
-    fn add_to(
-        &self,
-        matrix: &HostMatrix,
-        param: &Param,
-        index: usize,
-        format: Format,
-    ) -> moe_models::Result<HostMatrix> {
-        let mut values = matrix.decode();
-        if let Some(Factors { a, b, scale }) = self.factors.get(&(param.id, index)) {
-            general_mat_mul(*scale, b, a, 1.0, &mut values);
+        let changes: HashMap<_, _> =
+            self.factors.into_iter().map(|(place, change)| (place, Arc::new(change))).collect();
+        let (mut listed, mut params, mut row_bytes) = ((*checkpoint.storage.listed).clone(), HashMap::new(), 0);
+        for param in checkpoint.spec.params() {
+            let own: Vec<_> = (0..param.count).map(|index| changes.get(&(param.id, index)).cloned()).collect();
+            if own.iter().all(Option::is_none) {
+                continue;
+            }
+            match checkpoint.storage.format(&param) {
+                stored if is_float(stored) => _ = listed.insert(param.id, float.unwrap_or(stored)),
+                _ => row_bytes = row_bytes.max(unfused_row_bytes(&checkpoint.spec, &param)),
+            }
+            params.insert(param.id, own);
         }
-        let values = values.as_slice().expect("a decoded matrix is row-major");
-        let codes = match format {
-            Format::Bf16 => rounded::<bf16>(values),
-            Format::F16 => rounded::<f16>(values),
-            _ => bytemuck::cast_slice(values).to_vec(),
-        };
-        // This only checks that every value fits.
-        checkpoint::as_floats(param, &HostMatrix::new(format, param.shape, codes.into(), <_>::default())?, format)
-    }
-
-    fn touches(&self, param: &Param) -> bool {
-        (0..param.count).any(|index| self.factors.contains_key(&(param.id, index)))
+        checkpoint.storage.listed = listed.into();
+        let storage = checkpoint.storage.clone();
+        checkpoint.weights = Box::new(Adapted { base: checkpoint.weights, params, storage, row_bytes });
+        checkpoint
     }
 }
 
-/// The bytes of `values` in a 16-bit type, converted many at a time.
-fn rounded<T: bytemuck::Pod>(values: &[f32]) -> Vec<u8>
-where
-    [T]: HalfFloatSliceExt,
-{
-    let mut halves = vec![T::zeroed(); values.len()];
-    halves.convert_from_f32_slice(values);
-    bytemuck::cast_slice(&halves).to_vec()
+fn is_float(format: Format) -> bool {
+    matches!(format, Format::F32 | Format::F16 | Format::Bf16)
+}
+
+/// What a token needs for the inputs and outputs of `param`'s products, which a fused op would not have stored.
+fn unfused_row_bytes(spec: &ModelSpec, param: &Param) -> u64 {
+    let moe = param.id.layer.and_then(|layer| spec.layer(layer).moe()).filter(|_| param.role == Role::Expert);
+    (4 * moe.map_or(param.count, |moe| moe.selection.k) * (param.shape[0] + param.shape[1]) * size_of::<f32>()) as u64
 }
 
 struct Adapted {
     base: Box<dyn WeightSource>,
-    adapter: Arc<Adapter>,
+    /// The change to each matrix of the parameters that have any.
+    params: HashMap<ParamId, Vec<Option<Arc<LowRank>>>>,
     storage: Storage,
+    row_bytes: u64,
+}
+
+impl Adapted {
+    fn adapt(&self, param: &Param, all: Vec<Located>) -> Vec<Located> {
+        let (Some(changes), format) = (self.params.get(&param.id), self.storage.format(param)) else { return all };
+        let adapt = |(located, change): (Located, &Option<_>)| {
+            let (param, change) = (*param, change.clone());
+            located.map(move |matrix| {
+                let matrix = matrix.with_change(change.clone())?;
+                if is_float(format) { checkpoint::as_floats(&param, &matrix, format) } else { Ok(matrix) }
+            })
+        };
+        all.into_iter().zip(changes).map(adapt).collect()
+    }
 }
 
 impl WeightSource for Adapted {
     fn matrices(&self, param: &Param) -> moe_models::Result<Vec<HostMatrix>> {
-        let matrices = self.base.checked(param)?;
-        if !self.adapter.touches(param) {
-            return Ok(matrices);
+        let Some(changes) = self.params.get(&param.id) else { return self.base.matrices(param) };
+        if is_float(self.storage.format(param)) {
+            // The sums are new memory, so the originals are read and not mapped.
+            return self.adapt(param, self.base.one_by_one(param)?).par_iter().map(Located::read).collect();
         }
-        let format = self.storage.format(param);
-        let adapt = |(index, matrix)| self.adapter.add_to(&matrix, param, index, format);
-        matrices.into_par_iter().enumerate().map(adapt).collect()
+        let matrices = self.base.checked(param)?.into_iter().zip(changes);
+        matrices.map(|(matrix, change)| Ok(matrix.with_change(change.clone())?)).collect()
     }
 
     fn locate(&self, param: &Param) -> moe_models::Result<Option<Vec<Located>>> {
-        let located = self.base.locate(param)?;
-        if !self.adapter.touches(param) {
-            return Ok(located);
-        }
-        let adapt = |(index, located): (usize, Located)| {
-            let (adapter, param, format) = (self.adapter.clone(), *param, self.storage.format(param));
-            located.map(move |matrix| adapter.add_to(&matrix, &param, index, format))
-        };
-        Ok(located.map(|all| all.into_iter().enumerate().map(adapt).collect()))
+        Ok(self.base.locate(param)?.map(|all| self.adapt(param, all)))
+    }
+
+    fn extra_bytes(&self) -> [u64; 2] {
+        let values = self.params.values().flatten().flatten().map(|change| change.a.len() + change.b.len());
+        // The backend has a copy of those that stay beside their matrices.
+        let copies = if self.row_bytes > 0 { 2 } else { 1 };
+        [(copies * values.sum::<usize>() * size_of::<f32>()) as u64, self.row_bytes]
     }
 
     fn storage(&self) -> Option<&Storage> {

@@ -5,19 +5,18 @@ use std::{
     path::Path,
 };
 
-use moe_models::{Config, ModelSpec, spec::Part};
+use moe_core::LowRank;
+use moe_models::{At, Config, ModelSpec, NewFile, spec::Part};
 use ndarray::{Array2, Array3, Axis, s};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Adapter, Factors,
+    Adapter,
     layout::{Form, Piece, Target, all_targets},
 };
 use crate::{
-    Error, Result,
-    error::At,
-    files,
+    Error, Result, files,
     tensors::{self, Reader},
 };
 
@@ -42,7 +41,7 @@ struct Settings {
 
 impl Settings {
     fn read(path: &Path) -> Result<Self> {
-        let settings: Self = files::read_json(path)?;
+        let settings: Self = files::required(path, moe_models::read_json)?;
         let is_on = |key: &&str| settings.others.get(*key).is_some_and(|value| !value.is_null() && value != false);
         let start = settings.others.get("init_lora_weights").and_then(Value::as_str);
         let problem = if settings.peft_type != "LORA" {
@@ -96,10 +95,14 @@ impl Target {
     }
 }
 
+fn transposed(LowRank { a, b, scale }: LowRank) -> LowRank {
+    LowRank { a: b.reversed_axes(), b: a.reversed_axes(), scale }
+}
+
 impl Piece {
     /// Between the factors of our matrix and those of its rows in the checkpoint.
-    fn turned(&self, factors: Factors) -> Factors {
-        if self.id.part == Part::KeyUp { factors.transposed() } else { factors }
+    fn turned(&self, factors: LowRank) -> LowRank {
+        if self.id.part == Part::KeyUp { transposed(factors) } else { factors }
     }
 }
 
@@ -121,9 +124,9 @@ impl Adapter {
             for piece in &target.pieces {
                 let [a, b] =
                     [a.index_axis(Axis(0), piece.unit), b.index_axis(Axis(2), piece.unit)].map(|it| it.to_owned());
-                let whole = Factors { a, b, scale: scale_of(&target.name, rank) };
-                let whole = if target.is_flipped { whole.transposed() } else { whole };
-                let own = Factors { b: whole.b.select(Axis(0), &piece.rows), ..whole };
+                let whole = LowRank { a, b, scale: scale_of(&target.name, rank) };
+                let whole = if target.is_flipped { transposed(whole) } else { whole };
+                let own = LowRank { b: whole.b.select(Axis(0), &piece.rows), ..whole };
                 adapter.factors.insert((piece.id, piece.index), piece.turned(own));
             }
         }
@@ -140,7 +143,7 @@ impl Adapter {
     pub fn write(&self, folder: &Path, base: &str, config: &Config, spec: &ModelSpec) -> Result<()> {
         let targets = all_targets(config, spec)?.into_iter().filter(|target| target.form != Form::OneExpert);
         let joined: Vec<_> = targets.filter_map(|target| Some((self.join(&target)?, target))).collect();
-        let rank_of = |factors: &[Factors]| factors[0].a.nrows();
+        let rank_of = |factors: &[LowRank]| factors[0].a.nrows();
         let rank = joined.iter().map(|(factors, _)| rank_of(factors)).min();
         let rank = rank.ok_or_else(|| Error::file(folder, "the adapter changes no matrix of this model"))?;
         let scale = joined[0].0[0].scale;
@@ -172,14 +175,14 @@ impl Adapter {
         let (list, mut values): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let notes = [("format".into(), "pt".into())].into();
         tensors::write(&folder.join(WEIGHTS), notes, list, |index| Ok(std::mem::take(&mut values[index])))?;
-        files::replace(&folder.join(CONFIG), files::pretty(&settings))
+        Ok(NewFile::write(&folder.join(CONFIG), files::pretty(&settings))?)
     }
 
     /// The factors of each of a target's matrices, all of one rank, if the adapter touches it.
     ///
     /// Pieces that have the same `a` share its rows. Others add their own, and the rank grows.
-    fn join(&self, target: &Target) -> Option<Vec<Factors>> {
-        let mut placed = vec![Vec::<(usize, &Piece, Factors)>::new(); target.units()];
+    fn join(&self, target: &Target) -> Option<Vec<LowRank>> {
+        let mut placed = vec![Vec::<(usize, &Piece, LowRank)>::new(); target.units()];
         let mut rank = 0;
         for piece in &target.pieces {
             let Some(factors) = self.factors.get(&(piece.id, piece.index)) else { continue };
@@ -192,8 +195,8 @@ impl Adapter {
         // With an alpha of zero, any scale serves.
         let scale = Some(placed.iter().flatten().next()?.2.scale).filter(|&scale| scale != 0.0).unwrap_or(1.0);
         let [outputs, inputs] = if target.is_flipped { [target.shape[1], target.shape[0]] } else { target.shape };
-        let whole = |unit: Vec<(usize, &Piece, Factors)>| {
-            let mut whole = Factors { a: Array2::zeros((rank, inputs)), b: Array2::zeros((outputs, rank)), scale };
+        let whole = |unit: Vec<(usize, &Piece, LowRank)>| {
+            let mut whole = LowRank { a: Array2::zeros((rank, inputs)), b: Array2::zeros((outputs, rank)), scale };
             for (start, piece, own) in unit {
                 let span = start..start + own.a.nrows();
                 whole.a.slice_mut(s![span.clone(), ..]).assign(&own.a);
@@ -201,7 +204,7 @@ impl Adapter {
                     whole.b.slice_mut(s![row, span.clone()]).scaled_add(own.scale / scale, &values);
                 }
             }
-            if target.is_flipped { whole.transposed() } else { whole }
+            if target.is_flipped { transposed(whole) } else { whole }
         };
         Some(placed.into_iter().map(whole).collect())
     }

@@ -2,14 +2,14 @@
 
 use std::{io::Write, path::Path};
 
-use moe_models::text::BlockEncoder;
+use moe_models::{At, text::BlockEncoder};
 use serde_json::Map;
 
 use super::{
     FIRST, GIVEN, Source, Vocabulary,
     source::{Chat, Piece},
 };
-use crate::{Result, error::At, files};
+use crate::{Result, files};
 
 /// What reading the data found.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -15,10 +15,11 @@ use std::{
 pub use encode::{Encoded, encode};
 use moe_core::{NONE, Stream};
 use moe_learn::Row;
+use moe_models::At;
 pub use source::Source;
 pub use vocabulary::Vocabulary;
 
-use crate::{Error, Result, error::At, recipe::Data};
+use crate::{Error, Result, recipe::Data};
 
 /// A word of the token file is an id and these flags. This one marks a token that is read but not learnt.
 const GIVEN: u32 = 1 << 31;
@@ -77,6 +78,12 @@ impl Dataset {
             Layout::Chat { bounds, split }
         };
         Ok(Self { path: path.into(), file, layout })
+    }
+
+    /// The tokens of its longest row, unless it is text.
+    pub fn longest_conversation(&self) -> Option<usize> {
+        let Layout::Chat { bounds, .. } = &self.layout else { return None };
+        bounds.windows(2).map(|pair| (pair[1] - pair[0]) as usize).max()
     }
 
     /// How many rows one pass over the training data has.

@@ -6,11 +6,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use moe_models::Message;
+use moe_models::{At, Message};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, error::At};
+use crate::{Error, Result};
 
 const MAX_LINE_BYTES: u64 = 1 << 28;
 

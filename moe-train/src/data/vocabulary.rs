@@ -1,14 +1,12 @@
 //! The tokenizer of a run, and the files that let other commands use it.
 
-use std::fs;
-
 use moe_models::{
     Checkpoint, Config, Progress, Tokenizer, checkpoint,
     text::{ChatTemplate, printed_byte},
 };
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Result, error::At, files};
+use crate::{Error, Result, files};
 
 /// A model that has seen only text continues what it is given.
 const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.content }}{% endfor %}";
@@ -39,9 +37,8 @@ impl Vocabulary {
             let folder = checkpoint::tokenizer_folder(name, progress)?;
             let own = Tokenizer::read(&folder)?.ok_or_else(|| Error::file(&folder, "has no tokenizer.json"))?;
             let (json, config) = (folder.join("tokenizer.json"), folder.join("tokenizer_config.json"));
-            let config: Config =
-                if fs::exists(&config).at(&config)? { files::read_json(&config)? } else { Config::default() };
-            (files::read_text(&json)?, config.0.into(), own.template().cloned())
+            let config: Config = moe_models::read_json(&config)?.unwrap_or_default();
+            (files::required(&json, moe_models::read_text)?, config.0.into(), own.template().cloned())
         };
         config.as_object_mut().and_then(|config| config.remove("chat_template"));
         let spelling = config["eos_token"].get("content").unwrap_or(&config["eos_token"]).as_str().map(String::from);

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use moe_models::At;
 use serde_json::{Map, Value};
 
 use super::Recipe;
-use crate::{Error, Result, error::At, files};
+use crate::{Error, Result, files};
 
 const BUILT_IN: [(&str, &str); 3] = [
     ("tiny", include_str!("../../recipes/tiny.toml")),
@@ -57,7 +58,7 @@ fn read(name: &str, folder: &Path, depth_left: usize) -> Result<Table> {
         None if path.metadata().at(&path)?.len() > MAX_BYTES => {
             return Err(Error::file(&path, "is too large to be a recipe; the text to train on goes after --data"));
         }
-        None => files::read_text(&path)?,
+        None => files::required(&path, moe_models::read_text)?,
     };
     let mut table: Table = toml::from_str(&text).at(&path)?;
     let mut base = match table.remove("extends") {

@@ -82,8 +82,8 @@ pub struct Lora {
     pub rank: usize,
     /// Over the rank, it scales an adapter's product.
     pub alpha: f32,
-    /// The matrices that get one.
-    pub targets: Patterns,
+    /// The matrices that get one. If absent: what projects queries and values, and the experts.
+    pub targets: Option<Patterns>,
 }
 
 /// How the data becomes batches.
@@ -159,8 +159,8 @@ impl Default for Recipe {
 
 impl Default for Lora {
     fn default() -> Self {
-        let moe_learn::Lora { rank, alpha, targets } = moe_learn::Lora::default();
-        Self { rank, alpha, targets: Patterns(targets) }
+        let moe_learn::Lora { rank, alpha, .. } = moe_learn::Lora::default();
+        Self { rank, alpha, targets: None }
     }
 }
 
@@ -233,10 +233,12 @@ impl Recipe {
     }
 
     /// What a [`Learner`](moe_learn::Learner) needs of it, checked against the model.
-    pub fn settings(&self, spec: &ModelSpec) -> Result<Settings> {
+    pub fn settings(&self, config: &Config, spec: &ModelSpec) -> Result<Settings> {
         let Self { trained, frozen, lora, optimizer, dropout, recompute, seed, .. } = self.clone();
         let Optimizer { method, betas, eps, weight_decay, clip, .. } = optimizer;
-        let lora = lora.map(|Lora { rank, alpha, targets }| moe_learn::Lora { rank, alpha, targets: targets.0 });
+        let chosen =
+            |targets: Option<Patterns>| targets.map_or_else(|| crate::adapter::usual_targets(config, spec), |it| it.0);
+        let lora = lora.map(|Lora { rank, alpha, targets }| moe_learn::Lora { rank, alpha, targets: chosen(targets) });
         let (trained, frozen) = (trained.map(|patterns| patterns.0), frozen.0);
         let settings =
             Settings { trained, frozen, lora, method, betas, eps, weight_decay, clip, dropout, recompute, seed };

@@ -1,14 +1,16 @@
 //! A run from its start, or from its checkpoint, to its end.
 
 mod output;
+mod room;
 mod steps;
 
 use std::{path::Path, sync::Arc};
 
 use moe_core::{Cx, Load, description::Registry};
 use moe_learn::{Alone, Learner, Team};
-use moe_models::{Checkpoint, ModelSpec, Param, Progress, model::RoutedExperts};
+use moe_models::{Checkpoint, Progress};
 pub(crate) use output::Finished;
+use room::require_room;
 
 use crate::{
     Error, Recipe, Record, Result, Summary,
@@ -32,7 +34,7 @@ pub struct Job<'a> {
     pub resume: bool,
     /// What the kinds under the recipe's `moe` mean.
     pub registry: Arc<Registry>,
-    /// The bytes that are free on the device, to refuse at once a model that cannot fit.
+    /// The bytes that are free on the device, to refuse at once a run that cannot fit.
     pub memory: Option<u64>,
     /// Shows the download of a tokenizer.
     pub progress: Progress,
@@ -93,48 +95,16 @@ impl<'a> Prepared<'a> {
             (name, _) => Vocabulary::new(name.as_deref().unwrap_or("bytes"), source.is_chat(), &job.progress)?,
         };
         let blueprint = Blueprint::new(cx, recipe, job.checkpoint(), &vocabulary, &job.registry)?;
-        let settings = recipe.settings(&blueprint.spec)?;
-        let trained = blueprint.spec.params().filter(|param| settings.trains(param));
-        let held = |param: &Param| {
-            if RoutedExperts::holds(param) { job.team.share(param.count, 0).len() } else { param.count }
-        };
-        let trained: u64 = trained.map(|param| held(&param) as u64 * param.matrix_len()).sum();
-        // Its value, its gradient and two moments, and with several passes the sum of their gradients.
-        let each = size_of::<f32>() as u64 * if recipe.micro_batch() < recipe.data.batch { 5 } else { 4 };
-        if let Some(memory) = job.memory.filter(|memory| trained > memory / each) {
-            let [needed, memory] = [trained as f64 * each as f64, memory as f64].map(|bytes| bytes / 1e9);
-            let problem = format!(
-                "{trained} parameters need {needed:.1} GB with their gradients and moments, and {memory:.1} are free; \
-                 train fewer, use the recipe `lora`, or choose a smaller model"
-            );
-            return Err(Error::recipe("trained", problem));
+        let settings = recipe.settings(&blueprint.config, &blueprint.spec)?;
+        for param in blueprint.spec.params().filter(|param| settings.adapts(param)) {
+            crate::adapter::check_target(&blueprint.config, &blueprint.spec, &param)?;
         }
-        // The rows of a conversation may be far shorter than the context.
-        if let Some(memory) = job.memory.filter(|_| !source.is_chat()) {
-            require_room_for_pass(recipe, &blueprint.spec, job.team.share(recipe.micro_batch(), 0).len(), memory)?;
-        }
-        if recipe.lora.is_some() {
-            let mut adapted = blueprint.spec.params().filter(|param| settings.adapts(param));
-            adapted.try_for_each(|param| crate::adapter::check_target(&blueprint.config, &blueprint.spec, &param))?;
+        // How long conversations are is known only once they have been read.
+        if !source.is_chat() {
+            require_room(cx, recipe, job, &blueprint.spec, &settings, recipe.data.context)?;
         }
         Ok(Self { source, vocabulary, blueprint, settings })
     }
-}
-
-/// Refuses a pass of `rows` whose activations cannot fit. It counts only those that every family keeps for its gradient.
-fn require_room_for_pass(recipe: &Recipe, spec: &ModelSpec, rows: usize, memory: u64) -> Result<()> {
-    // The input of each of a layer's two blocks and, unless they are computed again, that input normalised.
-    let per_layer = spec.width * if recipe.recompute { 2 } else { 4 };
-    let tokens = rows * recipe.data.context;
-    let needed = tokens as f64 * (spec.layers.len() * per_layer * size_of::<f32>()) as f64;
-    if needed <= memory as f64 {
-        return Ok(());
-    }
-    let [needed, memory] = [needed, memory as f64].map(|bytes| bytes / 1e9);
-    let problem = format!(
-        "a pass of {tokens} tokens needs over {needed:.1} GB, and {memory:.1} are free; lower this, which keeps the batch"
-    );
-    Err(Error::recipe("data.micro_batch", problem))
 }
 
 /// Trains on the backend of `cx`, and leaves a checkpoint or an adapter in the job's folder.
@@ -210,6 +180,9 @@ impl<'a> Run<'a> {
             return Err(Error::file(job.folder, "is not the folder that rank 0 writes; all ranks must share one"));
         }
         let dataset = Dataset::open(&tokens, &vocabulary, &recipe.data)?;
+        if let Some(len) = dataset.longest_conversation() {
+            require_room(cx, recipe, job, &blueprint.spec, &settings, len)?;
+        }
         let learner = Learner::in_team(cx, &blueprint.spec, &blueprint, settings, job.team.clone())?;
         saved.iter().try_for_each(|saved| saved.restore(&learner))?;
         health::cautions(learner.model()).iter().for_each(|caution| observer.note(caution));

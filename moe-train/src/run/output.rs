@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use moe_core::{Format, Tensor};
+use moe_core::{Format, LowRank, Tensor};
 use moe_models::{
-    Progress,
+    At, NewFile, Progress,
     checkpoint::{Existing, Save},
     family,
 };
@@ -12,14 +12,7 @@ use ndarray::Array3;
 use serde::{Deserialize, Serialize};
 
 use super::Run;
-use crate::{
-    Result, Summary,
-    adapter::{Adapter, Factors},
-    blueprint::Trained,
-    error::At,
-    files,
-    state::Identity,
-};
+use crate::{Result, Summary, adapter::Adapter, blueprint::Trained, files, state::Identity};
 
 const VERSION: u32 = 1;
 
@@ -35,7 +28,7 @@ impl Finished {
     const FILE: &str = "result.json";
 
     pub fn read(folder: &Path) -> Option<Self> {
-        files::read_json(&folder.join(Self::FILE)).ok().filter(|found: &Self| found.version == VERSION)
+        moe_models::read_json(&folder.join(Self::FILE)).ok()?.filter(|found: &Self| found.version == VERSION)
     }
 }
 
@@ -54,7 +47,7 @@ impl Run<'_> {
             for found in self.learner.adapters() {
                 let (a, b) = (read(&found.a)?, read(&found.b)?);
                 let (a, b) = (a.outer_iter(), b.outer_iter());
-                let factors = a.zip(b).map(|(a, b)| Factors { a: a.to_owned(), b: b.to_owned(), scale: found.scale });
+                let factors = a.zip(b).map(|(a, b)| LowRank { a: a.to_owned(), b: b.to_owned(), scale: found.scale });
                 adapter.factors.extend((0..).map(|index| (found.param.id, index)).zip(factors));
             }
             return adapter.write(folder, name, config, &self.blueprint.spec);
@@ -90,7 +83,7 @@ impl Run<'_> {
         if steps == self.recipe.steps && self.job.writes() {
             let finished = Finished { version: VERSION, summary: summary.clone(), identity: self.header.identity };
             let path = self.folder.path.join(Finished::FILE);
-            files::replace(&path, serde_json::to_string_pretty(&finished).at(&path)? + "\n")?;
+            NewFile::write(&path, serde_json::to_string_pretty(&finished).at(&path)? + "\n")?;
         }
         Ok(summary)
     }

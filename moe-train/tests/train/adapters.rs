@@ -1,8 +1,11 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use moe_core::Format;
-use moe_models::checkpoint::Save;
-use moe_train::adapter::Adapter;
+use moe_models::{
+    checkpoint::Save,
+    quantize::{self, Nearest},
+};
+use moe_train::{Initial, adapter::Adapter};
 use serde_json::Value;
 
 use super::*;
@@ -57,6 +60,47 @@ fn a_trained_adapter_lowers_the_loss_and_loads_with_that_loss() {
         let (before, after) = (summary.initial_valid_loss.unwrap(), summary.valid_loss.unwrap());
         assert!(after < before, "{family}: {before} to {after}");
         assert!((held_out_loss(&adapted(family, &lab.path("run")).unwrap()) - after).abs() < 1e-4, "{family}");
+    }
+}
+
+#[test]
+fn the_default_targets_suit_every_family() {
+    let mut families = BTreeSet::new();
+    for folder in moe_testing::checkpoints() {
+        let (lab, Checkpoint { mut config, spec, .. }) = (Lab::new(), open(&folder));
+        if spec.has_encoder() || !families.insert(config.get::<String>("model_type").unwrap()) {
+            continue;
+        }
+        // With room for every byte.
+        config.replace("vocab_size", 260);
+        let weights = Initial::new(&config, &moe_models::family::spec(&config).unwrap(), 0).unwrap();
+        Save::new(&config, &weights, Format::F32).write(&lab.path("base"), &<_>::default()).unwrap();
+        let recipe = recipe("lora", "steps=1 data.tokenizer=bytes data.context=8 validation.final_rows=1").unwrap();
+        let base = open(&lab.path("base"));
+        lab.run("run", &recipe, Some(&base), &mut Log::default()).unwrap_or_else(|error| panic!("{folder:?}: {error}"));
+        let adapter = Adapter::read(&lab.path("run"), &base.config, &base.spec).unwrap();
+        for layer in 0..base.spec.layers.len() {
+            assert!(adapter.factors.keys().any(|(id, _)| id.layer == Some(layer)), "{folder:?}");
+        }
+    }
+}
+
+#[test]
+fn a_quantised_matrix_stays_so_and_acts_as_the_sum_of_its_values_and_its_change() {
+    for family in ["granitemoeshared", "gpt_oss", "llama4_text", "deepseek_v32", "qwen3_next"] {
+        let (lab, tokens) = (Lab::new(), [5, 9, 2, 77, 101, 32]);
+        quantize::export(&open(&fixture(family)), quantize::Recipe::Q4, &Nearest, &lab.path("q4"), &<_>::default())
+            .unwrap();
+        let small = open(&lab.path("q4"));
+        Save::new(&small.config, &*small.weights, Format::F32).write(&lab.path("floats"), &<_>::default()).unwrap();
+        let adapter = Adapter::read(&fixture("adapters").join(family), &small.config, &small.spec).unwrap();
+        let bytes = small.spec.weight_bytes(&small.storage);
+        let [small, floats] = [small, open(&lab.path("floats"))].map(|base| adapter.clone().apply(base, None));
+        assert_eq!(small.spec.weight_bytes(&small.storage), bytes);
+        // The CPU would round the inputs of quantised matrices.
+        let found = logprobs_on(&Cx::new(moe_conformance::Reference::device()), &small, &tokens);
+        let wanted = logprobs(&floats, &tokens);
+        assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 2e-4), "{family}: {found:?}, not {wanted:?}");
     }
 }
 

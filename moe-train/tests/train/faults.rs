@@ -114,12 +114,9 @@ fn a_damaged_base_is_not_blamed_on_the_rate_and_leaves_no_folder() {
 fn a_pass_that_cannot_fit_and_a_number_that_is_not_finite_are_refused_at_once() {
     let lab = Lab::new();
     let (data, folder) = (lab.path("data"), lab.path("run"));
-    let job = Job { memory: Some(16_000_000_000), ..Job::new(&data, &folder) };
-    assert_eq!(
-        lab.message(moe_train::train(&cx(), &small("data.batch=1000000"), &job, &mut ())),
-        "recipe: `data.micro_batch`: a pass of 16000000 tokens needs over 16.4 GB, and 16.0 are free; \
-         lower this, which keeps the batch"
-    );
+    let job = Job { memory: Some(100 << 20), ..Job::new(&data, &folder) };
+    let refusal = |settings| lab.message(moe_train::train(&cx(), &small(settings), &job, &mut ()));
+    insta::assert_snapshot!(["data.batch=20000", "data.batch=2000000"].map(refusal).join("\n"));
     assert_eq!(
         lab.message(recipe("tiny", "optimizer.router_rate=inf")),
         "recipe: `optimizer.router_rate`: it must be a finite number"

@@ -46,8 +46,11 @@ fn open(folder: &Path) -> Checkpoint {
 
 /// As `moe-cli eval` computes them.
 fn logprobs(checkpoint: &Checkpoint, tokens: &[u32]) -> Vec<f64> {
-    let cx = cx();
-    let model = Model::load(&cx, &checkpoint.spec, &*checkpoint.weights).unwrap();
+    logprobs_on(&cx(), checkpoint, tokens)
+}
+
+fn logprobs_on(cx: &Cx, checkpoint: &Checkpoint, tokens: &[u32]) -> Vec<f64> {
+    let model = Model::load(cx, &checkpoint.spec, &*checkpoint.weights).unwrap();
     let settings = Settings { cache: CacheType::F32, ..Settings::default() };
     score::logprobs(&mut Runner::new(cx.backend().clone(), model, settings).unwrap(), tokens).unwrap()
 }

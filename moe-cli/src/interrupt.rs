@@ -1,0 +1,42 @@
+//! Ctrl-C and SIGTERM end the program, but first remove whatever it had begun to write.
+
+use std::{
+    io,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+};
+
+/// Whether the command will stop by itself after a first signal.
+static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
+static HAS_COME: AtomicBool = AtomicBool::new(false);
+
+/// Starts the thread that hears the signals.
+#[cfg(unix)]
+pub fn listen() -> io::Result<()> {
+    use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+    // With the last one caught, a write past `ulimit -f` fails as it does on a full disk.
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGXFSZ])?;
+    let listen = move || {
+        for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
+            if HAS_COME.swap(true, SeqCst) || !IS_DEFERRED.load(SeqCst) {
+                moe_models::discard_drafts(|| _ = signal_hook::low_level::emulate_default_handler(signal));
+            }
+        }
+    };
+    thread::Builder::new().spawn(listen).map(drop)
+}
+
+/// Elsewhere a signal ends the program at once.
+#[cfg(not(unix))]
+pub fn listen() -> io::Result<()> {
+    Ok(())
+}
+
+/// From now on, only a second signal ends the program. The caller must stop after the first.
+pub fn defer() {
+    IS_DEFERRED.store(true, SeqCst);
+}
+
+pub fn has_come() -> bool {
+    HAS_COME.load(SeqCst)
+}

@@ -1,0 +1,42 @@
+//! Weights that have a low-rank change beside them. No backend or watcher sees one: it becomes two small products.
+
+use std::sync::Arc;
+
+use ndarray::{Array3, s};
+
+use super::Cx;
+use crate::{
+    Error, LowRank, Op, Result, Tensor,
+    op::{MatMul, Product, matrix_dims},
+    tensor::Change,
+};
+
+impl Cx {
+    /// `weight` with a change for each of its matrices that has one. They may differ in rank and scale.
+    pub fn add_changes(&self, weight: Tensor, changes: &[Option<Arc<LowRank>>]) -> Result<Tensor> {
+        let Some(rank) = changes.iter().flatten().map(|change| change.a.nrows()).max() else { return Ok(weight) };
+        let [count, outputs, inputs] = matrix_dims(&weight);
+        let (mut all_a, mut all_b) = (vec![0.0; count * rank * inputs], Array3::zeros((count, outputs, rank)));
+        for (index, change) in changes.iter().enumerate() {
+            let Some(LowRank { a, b, scale }) = change.as_deref() else { continue };
+            if changes.len() != count || b.dim() != (outputs, a.nrows()) || a.ncols() != inputs {
+                return Err(Error::operands("load", format!("a low-rank change does not fit {weight:?}")));
+            }
+            let a = a.as_standard_layout();
+            all_a[index * rank * inputs..][..a.len()].copy_from_slice(a.as_slice().expect("the layout is standard"));
+            all_b.slice_mut(s![index, .., ..b.ncols()]).scaled_add(*scale, b);
+        }
+        let all_b = self.tensor(all_b.shape(), all_b.as_slice().expect("it is row-major"))?;
+        Ok(weight.with_change(self.tensor(&[count, rank, inputs], &all_a)?, all_b, 1.0))
+    }
+
+    pub(super) fn issue_with_change(&self, op: Op) -> Result<()> {
+        let Op::MatMul(MatMul { x, mut weight, offsets, precision, out }) = op else { return self.lower(op) };
+        let change =
+            weight.change.take().ok_or_else(|| Error::operands("matmul", "only its weight can have a change"))?;
+        let (Change { a, b, scale }, cx) = (&*change, self.with_precision(precision));
+        let narrow = cx.scale(&cx.product(&x, a, false, offsets.as_ref(), None)?, *scale)?;
+        let plus = Some(cx.matmul(&x, &weight, offsets.as_ref())?);
+        cx.issue(Product { x: narrow, weight: b.clone(), is_transposed: false, offsets, plus, precision, out })
+    }
+}
