@@ -168,7 +168,9 @@ fn only_the_selected_parameters_move() {
 fn adapters_start_as_the_base_and_then_learn() {
     let (cx, batches) = (cpu(), [rows(&[70, 9])]);
     let base = open(&cx, &fixture("mixtral"), Settings::default()).evaluate(&batches).unwrap().loss;
-    let mut learner = open(&cx, &fixture("mixtral"), Settings { lora: Some(Lora::default()), ..Settings::default() });
+    let targets = ["attention.query", "attention.value", "experts"].map(Into::into).into();
+    let lora = Some(Lora { targets, ..Lora::default() });
+    let mut learner = open(&cx, &fixture("mixtral"), Settings { lora, ..Settings::default() });
     // A and B for queries, values and down, and one A with two B for gate and up.
     assert_eq!(learner.parameters().len(), 2 * 9);
     assert!((learner.evaluate(&batches).unwrap().loss - base).abs() < 1e-5);
