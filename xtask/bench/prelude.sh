@@ -1,5 +1,6 @@
 # What the commands of rows.toml may use. They run in bash, and need jq and curl.
 set -eu -o pipefail
+unset BASH_ENV
 # Paths may hold spaces.
 IFS=
 
@@ -8,11 +9,11 @@ moe() { "$moe" "$@" --backend cpu --threads "$threads"; }
 # The values of these keys in a JSON object, on one line.
 keys() { jq -r '[.[$ARGS.positional[]]] | join(" ")' --args "$@"; }
 
-speed() { moe bench --repetitions 1 --json "$@" | keys prefill_tok_s decode_tok_s; }
+speed() { moe bench --repetitions "${REPEAT:-1}" --json "$@" | keys prefill_tok_s decode_tok_s; }
 
 # llama_speed FOLDER FILE ARGUMENT...: the same from a llama-bench.
 llama_speed() {
-    "$1/llama-bench" -t "$threads" -r 1 -o json -m "${@:2}" | sed -n 's/.*"avg_ts": \([0-9.]*\).*/\1/p' | paste -s
+    "$1/llama-bench" -t "$threads" -r "${REPEAT:-1}" -o json -m "${@:2}" | sed -n 's/.*"avg_ts": \([0-9.]*\).*/\1/p' | paste -s
 }
 
 # A model of the `tiny` recipe with a long context, as `out`, after as little training as can be.
