@@ -55,7 +55,7 @@ pub fn paired_encoding(format: Format, cols: usize) -> Option<Encoding> {
 /// The most vectors in a step of a layout that scales its sums.
 const PARTS: usize = 4;
 
-/// Two or four rows.
+/// One, two or four rows.
 #[derive(Clone, Copy)]
 pub struct FloatTile<'a, L, const ROWS: usize> {
     layout: L,
@@ -162,9 +162,9 @@ impl<'a, L: Layout, const ROWS: usize> FloatTile<'a, L, ROWS> {
 
 impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
     const ROWS: usize = ROWS;
-    const IS_SEQUENTIAL: bool = false;
+    const IS_SEQUENTIAL: bool = ROWS == 1;
     // Three quarters of the registers hold sums, or half as many where they also hold a whole step of each row.
-    const TOKENS: usize = if S::REGISTERS >= if L::SCALES_SUMS { 16 } else { 8 } * ROWS { 6 } else { 2 };
+    const TOKENS: usize = if ROWS > 1 && S::REGISTERS >= if L::SCALES_SUMS { 16 } else { 8 } * ROWS { 6 } else { 2 };
 
     #[inline(always)]
     fn spans(&self) -> usize {
@@ -194,13 +194,11 @@ impl<S: Simd, L: Layout, const ROWS: usize> Tile<S> for FloatTile<'_, L, ROWS> {
                 unsafe { self.add(simd, (rows, x), step, &mut sums) };
             }
             for t in (0..T).step_by(4 / ROWS) {
-                let [a, b] = [sums[t], sums[(t + 1).min(T - 1)]];
-                let four = simd.sum4(if ROWS == 4 {
-                    [a[0], a[1], a[2 % ROWS], a[3 % ROWS]]
-                } else {
-                    [a[0], a[1], b[0], b[1]]
-                });
-                for (y, sums) in y[t..].iter_mut().zip(four.chunks_exact(ROWS)) {
+                let mut four = [sums[t][0]; 4];
+                for index in 1..4 {
+                    four[index] = sums[(t + index / ROWS).min(T - 1)][index % ROWS];
+                }
+                for (y, sums) in y[t..].iter_mut().zip(simd.sum4(four).chunks_exact(ROWS)) {
                     let y = &mut y[row % BLOCK..][..ROWS];
                     if first == 0 { y.copy_from_slice(sums) } else { add_scaled(y, 1.0, sums) }
                 }

@@ -151,6 +151,10 @@ struct Job<'a> {
 impl Job<'_> {
     #[inline(always)]
     fn run_float<S: Simd, L: Layout>(&self, simd: S, layout: L, y: &mut [Block]) {
+        // Memory is fastest when read in order, and one sum keeps up with it if each product takes a whole line.
+        if const { L::IS_PAIRED && L::BITS == 16 } && self.tokens.len() <= <FloatTile<L, 1> as Tile<S>>::TOKENS {
+            return self.run(simd, FloatTile::<L, 1>::new(layout, self.piece.matrix), y);
+        }
         // Few tokens need four rows to hide the latency of their sums. Many may leave registers for only two.
         let has_room_for_more = const { <FloatTile<L, 2> as Tile<S>>::TOKENS > <FloatTile<L, 4> as Tile<S>>::TOKENS };
         if has_room_for_more && self.tokens.len() > <FloatTile<L, 4> as Tile<S>>::TOKENS {
