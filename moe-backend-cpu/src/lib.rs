@@ -65,8 +65,7 @@ impl Backend for Cpu {
 
     fn supports(&self, op: &Op) -> bool {
         match op {
-            // These are a small share of their models' work, and their lowerings already run on this processor.
-            Op::PoolBlocks(_) | Op::BiasedAttention(_) => false,
+            Op::SparseAttention(op) => ops::sparse::supports(op),
             Op::Training(op) => ops::training::supports(op),
             _ => true,
         }

@@ -58,8 +58,31 @@ pub struct Queries<'a> {
     pub values: CacheHead<'a>,
     pub value_width: usize,
     pub soft_cap: Option<f32>,
+    pub bias: Option<Bias<'a>>,
     /// Whether slabs [bypass](crate::bypass) the larger caches.
     pub bypasses: bool,
+}
+
+/// A term for each score, by how far back its key is.
+#[derive(Clone, Copy)]
+pub struct Bias<'a> {
+    /// One for each head that shares the cache head. Queries take them in turn, from `first` on and round again.
+    pub rows: &'a [f32],
+    /// The last also serves all greater distances.
+    pub cols: usize,
+    pub first: usize,
+}
+
+impl Bias<'_> {
+    /// For a tile's `query`th query, whose last score is for a key at `distance`.
+    #[inline(always)]
+    fn add(self, query: usize, distance: usize, scores: &mut [f32]) {
+        let terms = &self.rows[(self.first + query) * self.cols % self.rows.len()..][..self.cols];
+        let near = &terms[distance.min(self.cols)..];
+        let (far, close) = scores.split_at_mut(scores.len().saturating_sub(near.len()));
+        far.iter_mut().for_each(|score| *score += terms[self.cols - 1]);
+        close.iter_mut().rev().zip(near).for_each(|(score, term)| *score += term);
+    }
 }
 
 /// Floats in one query's unfinished softmax: the weighted values, then the largest score and the mass.
@@ -240,14 +263,17 @@ impl Queries<'_> {
         start..end.min(self.keys.pages.len() * PAGE_TOKENS)
     }
 
-    /// Caps and masks the first `len` scores of a segment, and finds the largest.
+    /// Caps, biases and masks the first `len` scores of a segment, and finds the largest.
     #[inline(always)]
     fn start_softmax<S: Simd>(&self, simd: S, base: usize, len: usize, scores: &mut [[f32; SEGMENT]]) -> Softmax<S> {
         let mut softmax = Softmax { peaks: [0.0; QUERIES], masses: [simd.splat(0.0); QUERIES] };
-        for ((scores, visible), peak) in scores.iter_mut().zip(self.visible).zip(&mut softmax.peaks) {
-            let (visible, scores) = (within(visible, base, len), &mut scores[..len.next_multiple_of(PAGE_TOKENS)]);
+        for (query, ((scores, all), peak)) in scores.iter_mut().zip(self.visible).zip(&mut softmax.peaks).enumerate() {
+            let (visible, scores) = (within(all, base, len), &mut scores[..len.next_multiple_of(PAGE_TOKENS)]);
             if let Some(cap) = self.soft_cap {
                 scores[visible.clone()].iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+            }
+            if let Some(bias) = self.bias {
+                bias.add(query, all.end.saturating_sub(base + visible.end), &mut scores[visible.clone()]);
             }
             if visible.len() < scores.len() {
                 scores[..visible.start].fill(f32::NEG_INFINITY);

@@ -125,13 +125,36 @@ fn activate<S: Simd>(simd: S, activation: Activation, x: S::F) -> S::F {
 /// `out = activation(x)`.
 #[inline(always)]
 pub fn activate_row<S: Simd>(simd: S, activation: Activation, x: &[f32], out: &mut [f32]) {
+    map_vectors(
+        simd,
+        x,
+        out,
+        #[inline(always)]
+        |x| activate(simd, activation, x),
+    );
+}
+
+/// `out = sigmoid(x)`.
+#[inline(always)]
+pub fn sigmoid_row<S: Simd>(simd: S, x: &[f32], out: &mut [f32]) {
+    map_vectors(
+        simd,
+        x,
+        out,
+        #[inline(always)]
+        |x| math::times_sigmoid(simd, simd.splat(1.0), x),
+    );
+}
+
+#[inline(always)]
+fn map_vectors<S: Simd>(simd: S, x: &[f32], out: &mut [f32], function: impl Fn(S::F) -> S::F) {
     let whole = x.len() / S::LANES * S::LANES;
     for (x, out) in x[..whole].chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
-        simd.store(out, activate(simd, activation, simd.load(x)));
+        simd.store(out, function(simd.load(x)));
     }
     let (mut tail, rest) = ([0.0; MAX_LANES], x.len() - whole);
     tail[..rest].copy_from_slice(&x[whole..]);
-    out[whole..].copy_from_slice(&simd.lanes(activate(simd, activation, simd.load(&tail)))[..rest]);
+    out[whole..].copy_from_slice(&simd.lanes(function(simd.load(&tail)))[..rest]);
 }
 
 /// `gate = gating(gate, up)`.

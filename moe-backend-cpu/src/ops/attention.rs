@@ -4,12 +4,12 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use moe_core::{PAGE_TOKENS, Result, op::*};
+use moe_core::{PAGE_TOKENS, Result, Tensor, op::*};
 
 use super::{Executor, rotary::page_layout};
 use crate::{
     kernel::{
-        attention::{self, BUNDLE, CacheHead, QUERIES, Queries, SEGMENT},
+        attention::{self, BUNDLE, Bias, CacheHead, QUERIES, Queries, SEGMENT},
         words,
     },
     memory::{Aligned, input, optional_input, output, row},
@@ -44,6 +44,7 @@ impl Executor {
     pub(super) fn attention(
         &mut self,
         Attention { q, keys, values, sequences, scoring, out }: &Attention,
+        bias: Option<&Tensor>,
     ) -> Result<()> {
         let Sequences { starts, positions, pages } = sequences;
         let Scoring { scale, soft_cap, sinks, span } = scoring;
@@ -55,7 +56,7 @@ impl Executor {
         let (q, keys, values) = (input::<f32>(q)?, input::<u8>(keys)?, optional_input::<u8>(values.as_ref())?);
         let (starts, positions, pages) = (input::<u32>(starts)?, input::<u32>(positions)?, input::<u32>(pages)?);
         let (sinks, mut out) = (optional_input::<f32>(sinks.as_ref())?, output::<f32>(out)?);
-        let out = Disjoint::new(&mut out);
+        let (out, bias) = (Disjoint::new(&mut out), optional_input::<f32>(bias)?);
 
         let deepest = positions.iter().max().map_or(0, |&position| position as usize / SEGMENT + 1);
         let (segments, threads) = (deepest.min((table_width * PAGE_TOKENS).div_ceil(SEGMENT)), self.pool.threads());
@@ -122,6 +123,11 @@ impl Executor {
                     values: cache_head(tile, value_layout, values.as_deref().unwrap_or(&keys)),
                     value_width,
                     soft_cap: *soft_cap,
+                    bias: bias.as_ref().map(|bias| Bias {
+                        rows: row(bias, tile.head, bias.len() / key_layout.heads),
+                        cols: bias.len() / heads,
+                        first: tile.queries.start,
+                    }),
                     bypasses: bypasses && tile.is_read_once,
                 });
             }

@@ -32,6 +32,7 @@ impl Executor {
             let x = &x[run];
             with_simd!(isa, |simd| match *function {
                 UnaryFn::Activate(activation) => rows::activate_row(simd, activation, x, out),
+                UnaryFn::Sigmoid => rows::sigmoid_row(simd, x, out),
                 // Named again so that the loop is compiled for this function alone.
                 UnaryFn::Affine { scale, offset } =>
                     zip_map([x], out, |[x]| UnaryFn::Affine { scale, offset }.apply(x)),

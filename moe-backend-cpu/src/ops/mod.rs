@@ -8,13 +8,13 @@ mod linear;
 mod recurrent;
 mod rotary;
 mod select;
-mod sparse;
+pub mod sparse;
 pub mod training;
 
 use std::{ops::Range, sync::Arc};
 
 pub use linear::LockedLinear;
-use moe_core::{CheckedOp, Error, HostMatrix, Op, Result, format::gguf::Kind};
+use moe_core::{CheckedOp, HostMatrix, Op, Result, format::gguf::Kind, op::BiasedAttention};
 
 use crate::{
     forecast::{Forecast, Place},
@@ -45,7 +45,7 @@ pub struct Executor {
     attention: attention::Workspace,
     arena: Arena,
     runs: Vec<recurrent::Run>,
-    ranking: sparse::Ranking,
+    sparse: sparse::Workspace,
 }
 
 #[derive(Default)]
@@ -56,6 +56,7 @@ struct Scratch {
     selection: select::Scratch,
     gemm: crate::kernel::gemm::Scratch,
     attention: crate::kernel::attention::Scratch,
+    sparse: sparse::Scratch,
 }
 
 /// The most tokens that go through a product together: enough to amortise reading the weights, few enough for L2.
@@ -98,7 +99,7 @@ impl Executor {
             attention: Default::default(),
             arena: Arena::default(),
             runs: Vec::new(),
-            ranking: Default::default(),
+            sparse: Default::default(),
         }
     }
 
@@ -126,15 +127,14 @@ impl Executor {
             Op::Rope(op) => self.rope(op),
             Op::Store(op) => self.store(op),
             Op::RotateStore(op) => self.rotate_store(op),
-            Op::Attention(op) => self.attention(op),
+            Op::Attention(op) => self.attention(op, None),
             Op::CausalConv(op) => self.causal_conv(op),
             Op::DeltaRule(op) => self.delta_rule(op),
+            Op::PoolBlocks(op) => self.pool_blocks(op),
             Op::SelectEntries(op) => self.select_entries(op),
             Op::SparseAttention(op) => self.sparse_attention(op),
             Op::Training(op) => self.train(op),
-            Op::PoolBlocks(_) | Op::BiasedAttention(_) => {
-                Err(Error::Unsupported { backend: "cpu".into(), what: op.name().into() })
-            }
+            Op::BiasedAttention(BiasedAttention { attention, bias }) => self.attention(attention, Some(bias)),
         }
     }
 

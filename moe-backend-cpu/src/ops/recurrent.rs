@@ -7,15 +7,11 @@ use moe_core::{Result, op::*};
 
 use super::Executor;
 use crate::{
+    kernel::recurrent::{Columns, DeltaHead, Pooled, Pooling, STRIP},
     memory::{input, output, row},
     pool::Disjoint,
     simd::with_simd,
 };
-
-/// Columns of a head's state that go through all tokens together, so that they stay in the first cache.
-const STRIP: usize = 64;
-/// The same for the columns that are left.
-const NARROW_STRIP: usize = 8;
 
 /// A sequence that has rows and a slot of its own.
 pub struct Run {
@@ -74,65 +70,53 @@ impl Executor {
         let (mut states, mut out) = (output::<f32>(&recurrence.state)?, output::<f32>(out)?);
         out.fill(0.0);
         let (states, out, runs) = (Disjoint::new(&mut states), Disjoint::new(&mut out), &self.runs);
-        self.pool.for_each_with(&mut self.scratch, runs.len() * heads, |task, _| {
+        self.pool.for_each_with(&mut self.scratch, runs.len() * heads, |task, scratch| {
             let (Run { rows, slot, is_new }, head) = (&runs[task / heads], task % heads);
             // SAFETY: runs have distinct slots, and each task has its own head.
             let state = unsafe { states.row(slot * heads + head, width * cols) };
             if *is_new {
                 state.fill(0.0);
             }
-            let mut first = 0;
-            while first < cols {
-                let strip = [STRIP, NARROW_STRIP].into_iter().find(|strip| first + strip <= cols).unwrap_or(1);
-                for token in rows.clone() {
-                    let (own, shared) = (token * heads + head, token * key_heads + head / (heads / key_heads));
-                    let (q, k, v) = (row(&q, shared, width), row(&k, shared, width), &row(&v, own, cols)[first..]);
-                    let update = Update { q, k, v, decay: decay[own], strength: strength[own] };
-                    // SAFETY: runs have distinct rows, and each task has its own head.
-                    let (out, state) = (&mut unsafe { out.row(own, cols) }[first..], &mut state[first..]);
-                    with_simd!(isa, |_simd| match strip {
-                        STRIP => update.apply::<STRIP>(state, cols, out),
-                        NARROW_STRIP => update.apply::<NARROW_STRIP>(state, cols, out),
-                        _ => update.apply::<1>(state, cols, out),
-                    });
-                }
-                first += strip;
-            }
+            let shared = head / (heads / key_heads) * width;
+            let [q, k] = [&q, &k].map(|all| Columns { values: &all[shared..], pitch: key_heads * width });
+            let [decay, strength] = [&decay, &strength].map(|all| Columns { values: &all[head..], pitch: heads });
+            let v = Columns { values: &v[head * cols..], pitch: heads * cols };
+            let operands = DeltaHead { q, k, v, decay, strength, shape: [width, cols] };
+            // SAFETY: runs have distinct rows, each task has its own head, and the kernel holds one row at a time.
+            let out = |token| unsafe { out.row(token * heads + head, cols) };
+            with_simd!(isa, |simd| operands.advance(simd, rows.clone(), state, &mut scratch.floats, out));
         });
         Ok(())
     }
-}
 
-/// What one token does to one head.
-struct Update<'a> {
-    q: &'a [f32],
-    k: &'a [f32],
-    v: &'a [f32],
-    decay: f32,
-    strength: f32,
-}
-
-impl Update<'_> {
-    /// Updates the first `N` columns of a state whose rows are `stride` apart. Their sums stay in registers.
-    #[inline(always)]
-    fn apply<const N: usize>(&self, state: &mut [f32], stride: usize, out: &mut [f32]) {
-        let (mut change, mut found) = ([0.0; N], [0.0; N]);
-        for (index, k) in self.k.iter().enumerate() {
-            let held = &state[index * stride..][..N];
-            for col in 0..N {
-                change[col] += held[col] * k;
-            }
+    pub(super) fn pool_blocks(&mut self, op: &PoolBlocks) -> Result<()> {
+        let PoolBlocks { values, scores, bias, slots, recurrence, out, entry_slots, entry_positions } = op;
+        self.find_runs(recurrence)?;
+        let (isa, ratio, pitch, width) = (self.isa, bias.rows(), values.cols(), out.cols());
+        let (inputs, positions) =
+            ([input::<f32>(values)?, input(scores)?, input(bias)?], input::<u32>(&recurrence.positions)?);
+        let (slots, [mut entry_slots, mut entry_positions]) =
+            (input::<u32>(slots)?, [output(entry_slots)?, output(entry_positions)?]);
+        for (token, (&position, &slot)) in positions.iter().zip(&*slots).enumerate() {
+            (entry_slots[token], entry_positions[token]) = PoolBlocks::place(ratio, position, slot);
         }
-        for (change, v) in change.iter_mut().zip(&self.v[..N]) {
-            *change = self.strength * (v - self.decay * *change);
-        }
-        for (index, (&k, &q)) in self.k.iter().zip(self.q).enumerate() {
-            let held = &mut state[index * stride..][..N];
-            for col in 0..N {
-                held[col] = self.decay * held[col] + k * change[col];
-                found[col] += q * held[col];
-            }
-        }
-        out[..N].copy_from_slice(&found);
+        let (mut states, mut out) = (output::<Pooled>(&recurrence.state)?, output::<f32>(out)?);
+        self.runs.iter().filter(|run| run.is_new).for_each(|run| states[run.slot * pitch..][..pitch].fill([0.0; 3]));
+        out.fill(0.0);
+        let (states, out, runs) = (Disjoint::new(&mut states), Disjoint::new(&mut out), &self.runs);
+        let (strips, cost) = (width.div_ceil(STRIP), 16 * STRIP * positions.len() / runs.len().max(1));
+        self.pool.for_each_row(&mut self.scratch, runs.len() * strips, cost, |task, scratch| {
+            let (Run { rows, slot, is_new: _ }, first) = (&runs[task / strips], task % strips * STRIP);
+            let [values, scores, bias] = inputs.each_ref().map(|all| Columns { values: &all[first..], pitch });
+            let (channels, pieces) = (STRIP.min(width - first), [pitch / width, width]);
+            let operands = Pooling { values, scores, bias, positions: &positions, ratio, pieces, channels };
+            let own = |start: usize| start + first..start + first + channels;
+            // SAFETY: runs have distinct slots, each task has its own channels, and the kernel holds one part at a time.
+            let state = |piece| unsafe { states.part(own(slot * pitch + piece * width)) };
+            // SAFETY: the same, and runs have distinct rows.
+            let out = |token| unsafe { out.part(own(token * width)) };
+            with_simd!(isa, |simd| operands.advance(simd, rows.clone(), state, &mut scratch.floats, out));
+        });
+        Ok(())
     }
 }

@@ -45,8 +45,13 @@ pub fn add(suite: &mut Suite) {
             });
         }
     }
-    suite.case("biased_attention/ragged", |cx, probe| {
-        let paged = Paged::new(probe, RAGGED, Span::Causal)?;
+    biased(suite, "ragged", RAGGED, 9);
+    biased(suite, "deep", &[[520, 4]], 40);
+}
+
+fn biased(suite: &mut Suite, name: &str, batch: &'static [[usize; 2]], distances: usize) {
+    suite.case(format!("biased_attention/{name}"), move |cx, probe| {
+        let paged = Paged::new(probe, batch, Span::Causal)?;
         let [keys, values] = paged.caches(cx, probe, CacheType::F32, 2, [16, 8], Filled::All)?;
         let (q, out) = (probe.random(&[paged.tokens, 4, 16])?, cx.temporary(DType::F32, &[paged.tokens, 4, 8])?);
         let attention = Attention {
@@ -57,7 +62,7 @@ pub fn add(suite: &mut Suite) {
             scoring: causal(16),
             out: out.clone(),
         };
-        cx.issue(BiasedAttention { attention, bias: probe.constant(&[4, 9], 0.0, 2.0)? })?;
+        cx.issue(BiasedAttention { attention, bias: probe.constant(&[4, distances], 0.0, 2.0)? })?;
         probe.check("out", &out, Tolerance::attention(CacheType::F32))
     });
 }
