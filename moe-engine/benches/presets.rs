@@ -9,7 +9,11 @@ use moe_engine::{
     Runner, Settings,
     bench::{self, Rates, Workload},
 };
-use moe_models::{Copies, Model, ModelSpec, RandomWeights, Storage, family, quantize::Recipe};
+use moe_models::{
+    Copies, Model, ModelSpec, RandomWeights, Role, Storage, family,
+    quantize::Recipe,
+    spec::{Delta, Part},
+};
 use serde_json::json;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -69,9 +73,15 @@ fn time((name, layers): (&str, usize), weights: &str) -> Result<Speed> {
     let limit = Limits::measure(Isa::chosen()?, threads)?.read_bytes;
     let decode = median(bench::run(&mut runner, workload(0, 8, 7))?.decode);
     let bytes = decode * spec.bytes_read_per_token(&storage) as f64;
-    // Prefill takes only one token through the head and through most of the last layer.
+    // Prefill takes only one token past the last layer's attention.
+    let is_output = |part| matches!(part, Part::Output | Part::Delta(Delta::Output));
+    let last = spec
+        .layer_params(layers - 1)
+        .into_iter()
+        .filter(|param| param.role == Role::Attention && !is_output(param.id.part));
+    let last: u64 = last.map(|param| param.count as u64 * param.matrix_len()).sum();
     spec.layers.pop();
-    let macs = spec.flops_per_token() / 2 - (spec.vocabulary * spec.width) as u64;
+    let macs = spec.flops_per_token() / 2 - (spec.vocabulary * spec.width) as u64 + last;
     Ok(Speed { macs: prefill * macs as f64, bytes, limit })
 }
 
