@@ -89,9 +89,16 @@ impl Executor {
     }
 
     pub(super) fn transpose(&mut self, Transpose { x, out }: &Transpose) -> Result<()> {
-        let (cols, x) = (x.cols(), input::<f32>(x)?);
-        self.pool.for_rows(&mut output(out)?, out.cols(), |col, out| {
-            out.iter_mut().zip(x[col..].iter().step_by(cols)).for_each(|(out, value)| *out = *value);
+        /// Columns that are moved together, so that each cache line of `x` is fetched once.
+        const BAND: usize = 16;
+        let (rows, cols, x) = (x.rows().max(1), x.cols(), input::<f32>(x)?);
+        self.pool.for_runs([&mut output(out)?], BAND * rows, |range, [band]| {
+            let columns = range.start / rows..range.end / rows;
+            for (first, tile) in (0..).step_by(BAND).zip(x.chunks(BAND * cols)) {
+                for (col, out) in columns.clone().zip(band.chunks_mut(rows)) {
+                    out[first..].iter_mut().zip(tile.chunks(cols)).for_each(|(out, row)| *out = row[col]);
+                }
+            }
         });
         Ok(())
     }
