@@ -44,6 +44,10 @@ pub struct Coupling {
     pub costs: [f32; GROUP],
 }
 
+/// Loads that straddle cache lines would halve the speed of the feedback.
+#[repr(align(64))]
+struct Aligned(Block);
+
 /// The choice for each row.
 pub struct Rounded {
     pub scales: [f16; LANES],
@@ -65,7 +69,7 @@ vectorized! {
         }
         let (lowest, highest) = (-bits.zero() as f32, bits.zero() as f32 - 1.0);
         let (mut best_losses, mut best_scales, mut best_steps) = ([0.0; LANES], [0.0; LANES], [[0.0; LANES]; GROUP]);
-        let (mut errors, mut steps) = ([[0.0; LANES]; GROUP], [[0.0; LANES]; GROUP]);
+        let (Aligned(errors), Aligned(steps)) = &mut (Aligned([[0.0; LANES]; GROUP]), Aligned([[0.0; LANES]; GROUP]));
         let mut halves = [f16::ZERO; LANES];
         for (trial, reach) in reaches(bits).enumerate() {
             let mut scales = peaks.map(|peak| peak / (lowest * reach));

@@ -19,6 +19,8 @@ const IDENTITY_SHARE: f32 = 0.8;
 const DIAGONAL_SAMPLES: f32 = 16.0;
 /// Rows of a Hessian that one task computes.
 const PANEL: usize = 2 * GROUP;
+/// Samples that are scaled and added at a time. A copy of all would be fresh memory for each Hessian.
+const BATCH: usize = 256;
 
 /// Inputs as a kernel sees them: padded to whole groups, and rotated.
 pub struct Samples {
@@ -68,16 +70,20 @@ impl Samples {
         let total: f32 = typical().sum();
         let unit = (width as f32 / total).sqrt() / median.sqrt();
 
-        let mut x = Array2::zeros((rows.len(), width));
-        for (mut scaled, &(row, factor, energy)) in x.outer_iter_mut().zip(&rows) {
-            scaled.scaled_add(unit * factor * (MAX_ENERGY * (median / energy)).min(1.0).sqrt(), &self.rows.row(row));
+        let mut scaled = Array2::zeros((rows.len().min(BATCH), width));
+        for (number, batch) in rows.chunks(BATCH).enumerate() {
+            for (mut scaled, &(row, factor, energy)) in scaled.outer_iter_mut().zip(batch) {
+                let scale = unit * factor * (MAX_ENERGY * (median / energy)).min(1.0).sqrt();
+                scaled.zip_mut_with(&self.rows.row(row), |scaled, value| *scaled = scale * value);
+            }
+            let (x, kept) = (scaled.slice(s![..batch.len(), ..]), f32::from(number > 0));
+            let panels: Vec<_> = values.axis_chunks_iter_mut(Axis(0), PANEL).collect();
+            panels.into_par_iter().enumerate().for_each(|(index, mut panel)| {
+                let (start, end) = (index * PANEL, index * PANEL + panel.nrows());
+                let (left, right) = (x.slice(s![.., start..end]), x.slice(s![.., start..]));
+                general_mat_mul(1.0, &left.t(), &right, kept, &mut panel.slice_mut(s![.., start..]));
+            });
         }
-        let panels: Vec<_> = values.axis_chunks_iter_mut(Axis(0), PANEL).collect();
-        panels.into_par_iter().enumerate().for_each(|(index, mut panel)| {
-            let (start, end) = (index * PANEL, index * PANEL + panel.nrows());
-            let (left, right) = (x.slice(s![.., start..end]), x.slice(s![.., start..]));
-            general_mat_mul(1.0, &left.t(), &right, 0.0, &mut panel.slice_mut(s![.., start..]));
-        });
         Hessian { values, samples: total * total / typical().map(|energy| energy * energy).sum::<f32>() }
     }
 }
@@ -146,6 +152,14 @@ mod tests {
             ratios.iter().zip([2.0, 1.0, 1.0 / 3.0]).all(|(found, wanted)| (found - wanted).abs() < 1e-5),
             "{ratios:?}"
         );
+    }
+
+    #[test]
+    fn every_batch_of_samples_counts() {
+        // One whole batch lies along the first input, and half as many samples along the second.
+        let inputs = Array2::from_shape_fn((BATCH * 3 / 2, 2), |(row, col)| f32::from(row / BATCH == col));
+        let hessian = unrotated(&Samples::new(inputs).hessian());
+        assert!((hessian[[0, 0]] / hessian[[1, 1]] - 2.0).abs() < 1e-4, "{hessian}");
     }
 
     #[test]
