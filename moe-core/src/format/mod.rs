@@ -9,7 +9,7 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 pub use float::{e2m1_to_f32, e4m3_to_f32, e8m0_to_f32};
-use half::{bf16, f16};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use int4::int4_to_e4m3;
 pub(crate) use int4::widen_int4;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, linalg::general_mat_mul, s};
@@ -128,8 +128,8 @@ impl HostMatrix {
 
     /// A copy of `values` in [`Format::F32`].
     pub fn from_f32(values: ArrayView2<f32>) -> Result<Self> {
-        let codes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        Self::new(Format::F32, values.dim().into(), codes, Bytes::new())
+        let codes: Vec<_> = values.as_standard_layout().iter().map(|value| value.to_le_bytes()).collect();
+        Self::new(Format::F32, values.dim().into(), codes.into_flattened().into(), Bytes::new())
     }
 
     /// The same codes with `change` beside them, in place of any other. Decoding adds it, and so do products once the
@@ -202,7 +202,7 @@ impl HostMatrix {
         let codes = &self.codes[row * row_bytes..][..row_bytes];
         match self.format {
             Format::F32 => decode_each(codes, out, f32::from_le_bytes),
-            Format::F16 => decode_each(codes, out, |code| f16::from_le_bytes(code).to_f32()),
+            Format::F16 => decode_halves(codes, out),
             Format::Bf16 => decode_each(codes, out, |code| bf16::from_le_bytes(code).to_f32()),
             Format::Tiled(bits) => tiled::decode_row(bits, &self.codes, &self.scales, row, out),
             Format::Fp8 { block_rows, block_cols } => {
@@ -241,6 +241,16 @@ impl HostMatrix {
 impl fmt::Debug for HostMatrix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}[{}, {}]", self.format, self.rows, self.cols)
+    }
+}
+
+/// A run at a time, since `half` chooses its instructions on each call.
+fn decode_halves(codes: &[u8], out: &mut [f32]) {
+    const RUN: usize = 256;
+    let mut halves = [f16::ZERO; RUN];
+    for (out, codes) in out.chunks_mut(RUN).zip(codes.as_chunks().0.chunks(RUN)) {
+        halves.iter_mut().zip(codes).for_each(|(half, &code)| *half = f16::from_le_bytes(code));
+        halves[..out.len()].convert_to_f32_slice(out);
     }
 }
 

@@ -232,14 +232,15 @@ fn encode<T: bytemuck::Pod>(matrix: &HostMatrix, round: fn(&mut [T], &[f32])) ->
 
 /// Whether a matrix of floats, or a tiled one, stands for finite values only.
 pub(crate) fn is_finite(matrix: &HostMatrix) -> bool {
+    // Loops that may end early do not vectorise.
     let halves = |bytes: &Bytes, exponent: u16| {
-        bytes.as_chunks().0.iter().all(|&code| u16::from_le_bytes(code) & exponent != exponent)
+        bytes.as_chunks().0.iter().fold(true, |all, &code| all & (u16::from_le_bytes(code) & exponent != exponent))
     };
     match matrix.format() {
         // The rotation spreads a bad weight over its group, and so into the group's scale.
         Format::Tiled(_) => halves(matrix.scales(), f16::INFINITY.to_bits()),
         Format::F16 => halves(matrix.codes(), f16::INFINITY.to_bits()),
         Format::Bf16 => halves(matrix.codes(), bf16::INFINITY.to_bits()),
-        _ => matrix.codes().as_chunks().0.iter().all(|&code| f32::from_le_bytes(code).is_finite()),
+        _ => matrix.codes().as_chunks().0.iter().fold(true, |all, &code| all & f32::from_le_bytes(code).is_finite()),
     }
 }
