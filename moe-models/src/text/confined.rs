@@ -4,11 +4,14 @@
 //! few instructions can build a value that contains itself, is very deep, or holds the same list a billion times.
 //! So the source is measured before it is parsed, and the compiled template checks each value that it builds or names.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use minijinja::{
     AutoEscape, Environment, Error, ErrorKind, State, Value,
-    machinery::{self, Instruction, Instructions, Token},
+    machinery::{self, CodeGenerator, Instruction, Instructions, Token},
     syntax::SyntaxConfig,
     value::ValueKind,
 };
@@ -28,6 +31,8 @@ const MAX_DEPTH: usize = 160;
 const MAX_TEXT_BYTES: usize = 128 << 20;
 const ITEMS_PER_FUEL: u64 = 2;
 
+/// What errors call the template.
+const NAME: &str = "<string>";
 /// No template can spell these names.
 const IS_OBJECT: &str = "?object";
 const CHECKED: &str = "?checked";
@@ -37,31 +42,47 @@ pub fn invalid(problem: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem.to_string())
 }
 
-/// What `source` writes in `environment`.
-pub fn render(
-    mut environment: Environment,
-    syntax: SyntaxConfig,
-    source: &str,
-    context: Value,
-) -> Result<String, Error> {
-    check_source(source, syntax.clone())?;
-    environment.set_syntax(syntax);
-    environment.set_fuel(Some(FUEL));
-    let start = Instant::now();
-    environment.add_test(IS_OBJECT, move |value: &Value| match start.elapsed() < MAX_TIME {
-        true => Ok(value.as_object().is_some()),
-        false => Err(invalid(format!("it did not end within {} s", MAX_TIME.as_secs()))),
-    });
-    environment.add_filter(CHECKED, |state: &State, value: Value| checked(state, value, 0));
-    environment.add_filter(KEPT, |state: &State, value: Value| checked(state, value, 1));
+/// A template's instructions, and those of its blocks.
+type Code<'a> = (Instructions<'a>, BTreeMap<&'a str, Instructions<'a>>);
 
-    let (template, mut text) = (environment.template_from_str(source)?, String::new());
-    let compiled = machinery::get_compiled_template(&template);
-    let blocks = compiled.blocks.iter().map(|(name, block)| (*name, with_checks(block))).collect();
-    let (code, mut output) = (with_checks(&compiled.instructions), machinery::make_string_output(&mut text));
-    machinery::eval(&environment, &code, context, &blocks, &mut output, AutoEscape::None)?;
-    drop(output);
-    Ok(text)
+self_cell::self_cell! {
+    /// A template with its checks, which renders any number of times.
+    pub struct Compiled {
+        owner: String,
+        #[covariant]
+        dependent: Code,
+    }
+    impl {Debug}
+}
+
+impl Compiled {
+    pub fn of(source: &str, syntax: SyntaxConfig) -> Result<Self, Error> {
+        check_source(source, syntax.clone())?;
+        Self::try_new(source.into(), |source| {
+            let mut generator = CodeGenerator::new(NAME, source);
+            generator.compile_stmt(&machinery::parse(source, NAME, syntax)?);
+            let (code, blocks) = generator.finish();
+            Ok((with_checks(&code), blocks.iter().map(|(name, block)| (*name, with_checks(block))).collect()))
+        })
+    }
+
+    /// What it writes in `environment`.
+    pub fn render<'a>(&'a self, mut environment: Environment<'a>, context: Value) -> Result<String, Error> {
+        environment.set_fuel(Some(FUEL));
+        let start = Instant::now();
+        environment.add_test(IS_OBJECT, move |value: &Value| match start.elapsed() < MAX_TIME {
+            true => Ok(value.as_object().is_some()),
+            false => Err(invalid(format!("it did not end within {} s", MAX_TIME.as_secs()))),
+        });
+        environment.add_filter(CHECKED, |state: &State, value: Value| checked(state, value, 0));
+        environment.add_filter(KEPT, |state: &State, value: Value| checked(state, value, 1));
+
+        let ((code, blocks), mut text) = (self.borrow_dependent(), String::new());
+        let mut output = machinery::make_string_output(&mut text);
+        machinery::eval(&environment, code, context, blocks, &mut output, AutoEscape::None)?;
+        drop(output);
+        Ok(text)
+    }
 }
 
 fn check_source(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {

@@ -37,7 +37,14 @@ impl Specials {
 
     pub fn mark(&self, text: &str) -> String {
         let starts: BTreeSet<_> = self.0.find_overlapping_iter(text).map(|found| found.start()).collect();
-        text.char_indices().flat_map(|(at, c)| [Some(c), starts.contains(&at).then_some(MARK)]).flatten().collect()
+        let mut marked = String::with_capacity(text.len());
+        let mut taken = 0;
+        for start in starts {
+            let end = text.ceil_char_boundary(start + 1);
+            marked.push_str(&text[std::mem::replace(&mut taken, end)..end]);
+            marked.push(MARK);
+        }
+        marked + &text[taken..]
     }
 
     /// The pieces of a rendered prompt, without marks. A prompt that has none is one piece.

@@ -1,11 +1,14 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use serde_json::{Map, Value};
 
-use super::confined::{self, FUEL, invalid};
+use super::confined::{Compiled, FUEL, invalid};
 use crate::{
     Error, Result,
     config::{read_json, read_text},
@@ -20,13 +23,14 @@ const MAX_GROWTH: usize = 16;
 pub struct ChatTemplate {
     source: String,
     constants: Map<String, Value>,
+    compiled: OnceLock<Arc<Compiled>>,
 }
 
 impl ChatTemplate {
     /// `constants` are variables of every rendering, such as `bos_token`. Errors in `source` show when it is rendered.
     pub fn new(source: &str, constants: Map<String, Value>) -> Self {
         // Jinja reads every kind of line ending as a line feed.
-        Self { source: source.replace("\r\n", "\n").replace('\r', "\n"), constants }
+        Self { source: source.replace("\r\n", "\n").replace('\r', "\n"), constants, compiled: OnceLock::new() }
     }
 
     pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
@@ -58,15 +62,22 @@ impl ChatTemplate {
         context.extend(variables);
         let context = Value::Object(context);
         let most = MAX_OWN_BYTES + MAX_GROWTH * context.to_string().len();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        let problem =
-            match syntax.and_then(|it| confined::render(environment(), it, &self.source, Serde(context).into())) {
-                Ok(prompt) if prompt.len() <= most => return Ok(prompt),
-                Ok(prompt) => format!("wrote {} bytes, far more than the conversation has", prompt.len()),
-                Err(error) if error.kind() == ErrorKind::OutOfFuel => format!("did not end within {FUEL} steps"),
-                Err(error) => format!("failed: {error}"),
-            };
+        let problem = match self.compiled().and_then(|compiled| compiled.render(environment(), Serde(context).into())) {
+            Ok(prompt) if prompt.len() <= most => return Ok(prompt),
+            Ok(prompt) => format!("wrote {} bytes, far more than the conversation has", prompt.len()),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => format!("did not end within {FUEL} steps"),
+            Err(error) => format!("failed: {error}"),
+        };
         Err(Error::Text(format!("the chat template {problem}")))
+    }
+
+    fn compiled(&self) -> Result<&Compiled, minijinja::Error> {
+        if let Some(compiled) = self.compiled.get() {
+            return Ok(compiled);
+        }
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        let compiled = Compiled::of(&self.source, syntax)?;
+        Ok(self.compiled.get_or_init(|| compiled.into()))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{io::Write, path::Path};
 
 use moe_models::{At, text::BlockEncoder};
+use rayon::prelude::*;
 use serde_json::Map;
 
 use super::{
@@ -29,18 +30,24 @@ pub fn encode(mut source: Source, vocabulary: &Vocabulary, context: usize, path:
         let mut text = BlockEncoder::new(&vocabulary.tokenizer);
         let mut write =
             |words: Vec<u32>| words.iter().try_for_each(|word| file.write_all(&word.to_le_bytes())).at(path);
-        while let Some(piece) = source.next_piece()? {
-            let words = match (piece, is_chat) {
-                (Piece::Line(line), _) if vocabulary.is_bytes => vocabulary.encode(&line)?,
-                (Piece::Line(line), _) => text.push(&line)?,
-                (Piece::Document(text), false) => vocabulary.encode(&text)?.into_iter().chain(vocabulary.end).collect(),
-                (Piece::Chat(chat), true) => {
-                    let rows = chat_rows(vocabulary, &chat).map_err(|problem| source.fault(problem))?;
-                    rows.into_iter().flat_map(|row| found.fit(row, context)).collect()
+        while let Some(batch) = source.next_batch()? {
+            let rows = batch.par_iter().map(|(line, piece)| match (piece, is_chat) {
+                // Its tokens depend on the lines around it.
+                (Piece::Line(_), _) => Ok(Vec::new()),
+                (Piece::Document(text), false) => {
+                    Ok(vec![vocabulary.encode(text)?.into_iter().chain(vocabulary.end).collect()])
                 }
-                _ => return Err(source.fault("a file holds texts or conversations, and this differs from line 1")),
-            };
-            write(words)?;
+                (Piece::Chat(chat), true) => chat_rows(vocabulary, chat).map_err(|it| source.fault_in(*line, it)),
+                _ => Err(source.fault_in(*line, "a file holds texts or conversations, and this differs from line 1")),
+            });
+            for ((_, piece), rows) in batch.iter().zip(rows.collect::<Vec<_>>()) {
+                write(match piece {
+                    Piece::Line(line) if vocabulary.is_bytes => vocabulary.encode(line)?,
+                    Piece::Line(line) => text.push(line)?,
+                    Piece::Document(_) => rows?.concat(),
+                    Piece::Chat(_) => rows?.into_iter().flat_map(|row| found.fit(row, context)).collect(),
+                })?;
+            }
         }
         write(text.finish()?)?;
         Ok(Encoded { digest: source.digest()?, ..found })

@@ -1,6 +1,7 @@
 //! Reading a file of text or of JSON lines, piece by piece.
 
 use std::{
+    fmt::Display,
     fs::File,
     io::{BufRead, BufReader, Read},
     path::{Path, PathBuf},
@@ -13,6 +14,8 @@ use serde_json::{Map, Value};
 use crate::{Error, Result};
 
 const MAX_LINE_BYTES: u64 = 1 << 28;
+/// A batch ends with the line that takes it past this.
+const BATCH_BYTES: usize = 1 << 20;
 
 /// A part of the data.
 pub(super) enum Piece {
@@ -63,21 +66,29 @@ impl Source {
         self.is_json && !matches!(self.first.as_deref().map(parse), Some(Ok(Piece::Document(_))))
     }
 
-    pub(super) fn next_piece(&mut self) -> Result<Option<Piece>> {
-        while let Some(line) = self.next_line()? {
-            if !self.is_json {
-                return Ok(Some(Piece::Line(line)));
+    /// Some pieces, each after the number of its line.
+    pub(super) fn next_batch(&mut self) -> Result<Option<Vec<(u64, Piece)>>> {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCH_BYTES
+            && let Some(line) = self.next_line()?
+        {
+            if self.is_json && line.trim().is_empty() {
+                continue;
             }
-            if !line.trim().is_empty() {
-                return parse(line.trim()).map(Some).map_err(|problem| self.fault(problem));
-            }
+            bytes += line.len();
+            let piece = if self.is_json { parse(line.trim()) } else { Ok(Piece::Line(line)) };
+            batch.push((self.line, piece.map_err(|problem| self.fault(problem))?));
         }
-        Ok(None)
+        Ok((!batch.is_empty()).then_some(batch))
     }
 
     /// An error about the last line that was read.
-    pub(super) fn fault(&self, problem: impl std::fmt::Display) -> Error {
-        Error::file(&self.path, format!("line {}: {problem}", self.line))
+    fn fault(&self, problem: impl Display) -> Error {
+        self.fault_in(self.line, problem)
+    }
+
+    pub(super) fn fault_in(&self, line: u64, problem: impl Display) -> Error {
+        Error::file(&self.path, format!("line {line}: {problem}"))
     }
 
     fn next_line(&mut self) -> Result<Option<String>> {
