@@ -1,13 +1,8 @@
-//! The `tojson` filter. Models were trained on the output of Python's `json.dumps`, so spaces and escapes follow it.
+//! The `tojson` filter. Models were trained on the output of Python's `json.dumps`, so spaces, escapes and
+//! floats follow it.
 
-use std::io::{self, Write};
-
-use minijinja::{Error, Value, value::Kwargs};
-use serde::Serialize;
-use serde_json::{
-    Serializer,
-    ser::{Formatter, PrettyFormatter},
-};
+use minijinja::{Error, State, Value, value::Kwargs};
+use serde_json::Value as Json;
 
 const MAX_INDENT: usize = 64;
 
@@ -22,12 +17,13 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     if sort_keys {
         value.sort_all_objects();
     }
-    let json = match (indent, separators.as_deref()) {
-        (None, None) => python_json(&value),
-        (None, Some([comma, colon])) => write(&value, OneLine { comma, colon }),
-        (Some(indent @ ..=MAX_INDENT), None) => write(&value, PrettyFormatter::with_indent(&vec![b' '; indent])),
-        _ => return Err(invalid("this combination of `indent` and `separators` is not implemented".into())),
+    let [comma, colon] = match separators.as_deref() {
+        _ if indent > Some(MAX_INDENT) => return Err(invalid(format!("`indent` is above {MAX_INDENT}"))),
+        None => [if indent.is_some() { "," } else { ", " }, ": "],
+        Some([comma, colon]) => [comma.as_str(), colon],
+        Some(_) => return Err(invalid("`separators` must be two texts".into())),
     };
+    let json = Style { comma, colon, indent }.write(&value, 0);
     if !ensure_ascii {
         return Ok(json);
     }
@@ -37,33 +33,43 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
 }
 
 /// JSON on one line, spaced as Python spaces it.
-pub fn python_json(value: &serde_json::Value) -> String {
-    write(value, OneLine { comma: ", ", colon: ": " })
+pub fn python_json(value: &Json) -> String {
+    Style { comma: ", ", colon: ": ", indent: None }.write(value, 0)
 }
 
-fn write(value: &serde_json::Value, formatter: impl Formatter) -> String {
-    let mut bytes = Vec::new();
-    value
-        .serialize(&mut Serializer::with_formatter(&mut bytes, formatter))
-        .expect("JSON values can be written to memory");
-    String::from_utf8(bytes).expect("JSON is UTF-8")
+/// The `string` filter, with floats as Python writes them.
+pub fn string(state: &State, value: &Value) -> Result<Value, Error> {
+    match f64::try_from(value.clone()) {
+        Ok(float) if value.is_number() && !value.is_integer() => Ok(python_float(float).into()),
+        _ => minijinja::filters::string(state, value),
+    }
 }
 
-struct OneLine<'a> {
+/// Rust switches to an exponent where Python does, but gives it no plus and no second digit.
+fn python_float(float: f64) -> String {
+    let text = format!("{float:?}");
+    let parts = text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
+    parts.map_or(text.clone(), |(digits, exponent)| format!("{digits}e{exponent:+03}"))
+}
+
+struct Style<'a> {
     comma: &'a str,
     colon: &'a str,
+    indent: Option<usize>,
 }
 
-impl Formatter for OneLine<'_> {
-    fn begin_array_value<W: Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        if first { Ok(()) } else { writer.write_all(self.comma.as_bytes()) }
-    }
-
-    fn begin_object_key<W: Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: Write + ?Sized>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(self.colon.as_bytes())
+impl Style<'_> {
+    fn write(&self, value: &Json, depth: usize) -> String {
+        let inner = |value| self.write(value, depth + 1);
+        let entry = |(key, value): (&String, _)| format!("{}{}{}", Json::from(key.as_str()), self.colon, inner(value));
+        let (items, [open, close]): (Vec<_>, _) = match value {
+            Json::Array(items) if !items.is_empty() => (items.iter().map(inner).collect(), ['[', ']']),
+            Json::Object(entries) if !entries.is_empty() => (entries.iter().map(entry).collect(), ['{', '}']),
+            _ => return value.as_f64().filter(|_| value.is_f64()).map_or_else(|| value.to_string(), python_float),
+        };
+        let line =
+            |depth: usize| self.indent.map(|indent| format!("\n{}", " ".repeat(indent * depth))).unwrap_or_default();
+        let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
+        format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
     }
 }

@@ -86,6 +86,7 @@ fn environment<'a>() -> Environment<'a> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // MiniJinja can iterate over none, and templates ask this of absent tools.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_filter("string", super::json::string);
     environment.add_filter("tojson", super::json::tojson);
     environment.add_function("raise_exception", |message: String| Err::<String, _>(invalid(message)));
     environment.add_function("strftime_now", |format: String| {

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use moe_core::{Format, HostMatrix, format::gguf::Kind};
-use moe_models::{Checkpoint, Message, Result, text::Spellings};
+use moe_models::{Checkpoint, Message, Result, gguf::Gguf, text::Spellings};
 use proptest::prelude::*;
 use serde_json::Value;
 
@@ -96,6 +96,20 @@ fn the_template_and_the_end_token_come_from_the_file() {
     let prompt = tokenizer.encode("<|turn|>user\nHi</s>\n<|turn|>assistant\n", Spellings::Special).unwrap();
     assert_eq!(tokenizer.chat(&[Message::new("user", " Hi ")]).unwrap(), prompt);
     assert_eq!(checkpoint.generation.end_tokens, [2]);
+}
+
+#[test]
+fn only_phis_marks_take_the_white_space_after_them() {
+    let copy = Copy::of("gguf");
+    let is_stripped = || {
+        let tokenizer = Gguf::open(&copy.folder().join("llama.gguf")).unwrap().tokenizer().unwrap().unwrap();
+        let [spaced, tight] =
+            ["<|turn|>\n Hi", "<|turn|>Hi"].map(|text| tokenizer.encode(text, Spellings::Special).unwrap());
+        spaced == tight
+    };
+    assert!(!is_stripped());
+    copy.edit("llama.gguf", |file| patch(file, "general.architecture", 12, b"phi"));
+    assert!(is_stripped());
 }
 
 #[test]

@@ -38,6 +38,14 @@ fn only_the_marker_of_a_marked_message_is_special() {
 }
 
 #[test]
+fn floats_are_written_as_python_writes_them() {
+    let (value, python) =
+        (json!([1e-7, 0.000_025, 0.0001, 1.0, -1.5e16, 3]), "[1e-07, 2.5e-05, 0.0001, 1.0, -1.5e+16, 3]");
+    assert_eq!(render("{{ x | tojson }}", value.clone()), python);
+    assert_eq!(render("[{{ x | map('string') | join(', ') }}]", value), python);
+}
+
+#[test]
 fn tojson_writes_what_python_writes() {
     let value = || json!({ "z": "a<b é", "a": [1, 2] });
     assert_eq!(render("{{ x | tojson }}", value()), r#"{"z": "a<b é", "a": [1, 2]}"#);
