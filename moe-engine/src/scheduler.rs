@@ -8,7 +8,6 @@ use crate::{
     Result, Runner, Sequence, Stats,
     job::Job,
     prefixes::{Prefixes, shared_len},
-    score::MAX_LOGITS,
     speculation::{Drafts, StepCost},
 };
 
@@ -68,7 +67,7 @@ impl Scheduler {
         self.deferred = if defers { self.deferred + 1 } else { 0 };
         stats.deferring_steps += u64::from(defers);
         let mut room = step_tokens - decoding;
-        let mut scoring_room = MAX_LOGITS.div_ceil(runner.spec().vocabulary);
+        let mut scoring_room = runner.scored_rows();
         for index in 0..running {
             let mut count = usize::from(is_decoding(&self.jobs[index]));
             if count == 0 && !defers {

@@ -5,9 +5,6 @@ use rayon::prelude::*;
 
 use crate::{Error, Feed, Logprobs, Result, Runner, Sequence, error::require};
 
-/// The most logits that one step gives. They exist on the device and on the host, so this bounds the memory of scoring.
-pub(crate) const MAX_LOGITS: usize = 8 << 20;
-
 /// How a model did on one token.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct TokenScore {
@@ -127,6 +124,7 @@ fn continuation(
     first: usize,
 ) -> Result<Vec<TokenScore>> {
     let (vocabulary, step_tokens) = (runner.spec().vocabulary, runner.settings().step_tokens);
+    let scored_rows = reference.as_ref().map_or(usize::MAX, |other| other.scored_rows()).min(runner.scored_rows());
     let runners = [Some(runner), reference].into_iter().flatten();
     let mut models: Vec<_> =
         runners.zip([start, Sequence::default()]).map(|(runner, start)| (runner, start, Vec::new())).collect();
@@ -137,7 +135,7 @@ fn continuation(
     let (mut scores, mut start) = (Vec::new(), 0);
     while start + 1 < tokens.len() {
         let scored_from = start.max(first);
-        let end = (tokens.len() - 1).min(start + step_tokens).min(scored_from + MAX_LOGITS.div_ceil(vocabulary));
+        let end = (tokens.len() - 1).min(start + step_tokens).min(scored_from + scored_rows);
         let outputs = end.saturating_sub(scored_from);
         for (runner, sequence, logits) in &mut models {
             runner.logits(&mut [Feed { sequence, tokens: &tokens[start..end], outputs }], logits)?;

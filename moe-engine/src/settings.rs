@@ -14,6 +14,9 @@ pub struct Settings {
     pub fusion: Fusion,
     /// The most rows in one step. Longer prompts are fed in chunks.
     pub step_tokens: usize,
+    /// The most logits in one step that scores a text, rounded up to a whole row. They exist on the device and on the
+    /// host. Fewer take more steps, each of which reads most experts.
+    pub step_logits: usize,
     /// The most requests that run at once. The rest wait their turn.
     pub max_sequences: usize,
     /// The most memory for the cache, which grows as it is used. Requests that do not fit wait their turn.
@@ -37,6 +40,7 @@ impl Default for Settings {
             precision: None,
             fusion: Fusion::On,
             step_tokens: 512,
+            step_logits: 64 << 20,
             max_sequences: 64,
             cache_bytes: u64::MAX,
             prefix_bytes: 1 << 30,

@@ -16,6 +16,8 @@ use crate::{
 const MIB: u64 = 1 << 20;
 /// Unless a context is expected, a model counts as fitting if it leaves room for one of this many tokens.
 const AMPLE_CONTEXT: usize = 4096;
+/// The logits of a step that scores, where no memory is known to be spare.
+const FEW_LOGITS: usize = 8 << 20;
 /// The smallest budget has room for this many.
 const LEAST_CONTEXT: usize = 512;
 /// And for steps of this many rows.
@@ -131,7 +133,11 @@ impl Placement {
         let room = room.saturating_sub(weights);
         let step_tokens = budget.largest_step(needs, &asked, room, if offloads { 0.75 } else { 1.0 });
         let cache_bytes = room.saturating_sub(needs.steps(step_tokens)).max(needs.context(LEAST_CONTEXT));
-        let mut settings = Settings { step_tokens, cache_bytes: cache_bytes.min(asked.cache_bytes), ..asked };
+        // Two copies of them get a quarter of what the context leaves.
+        let spare_logits = cache_bytes.saturating_sub(budget.cache(needs, &asked)) / 4 / (2 * size_of::<f32>()) as u64;
+        let step_logits = spare_logits.max(FEW_LOGITS as u64).min(asked.step_logits as u64) as usize;
+        let mut settings =
+            Settings { step_tokens, step_logits, cache_bytes: cache_bytes.min(asked.cache_bytes), ..asked };
         let offload = offloads.then(|| {
             // Old prefixes are worth less than the experts that they would push out.
             settings.prefix_bytes = settings.prefix_bytes.min(room / 8 + 1);
@@ -160,7 +166,8 @@ impl Placement {
             _ => room / 2,
         };
         let cache_bytes = share.max(needs.context(LEAST_CONTEXT));
-        let settings = Settings { step_tokens, cache_bytes: cache_bytes.min(asked.cache_bytes), ..asked };
+        let step_logits = asked.step_logits.min(FEW_LOGITS);
+        let settings = Settings { step_tokens, step_logits, cache_bytes: cache_bytes.min(asked.cache_bytes), ..asked };
 
         let base = needs.program() + if offloads { needs.steps_on_host(step_tokens) } else { 0 };
         // Weights pass through the host one parameter at a time.

@@ -145,6 +145,11 @@ impl Runner {
         self.spec().context.min(self.max_pages * PAGE_TOKENS)
     }
 
+    /// The most rows of a step that scoring may ask logits of.
+    pub(crate) fn scored_rows(&self) -> usize {
+        self.settings.step_logits.div_ceil(self.spec().vocabulary).max(1)
+    }
+
     /// Whether a sequence's tokens decide all that is cached for it, and it can be cut back to any of them. That holds
     /// for pages of keys and values, and not for recurrent state or beside a source text. Without it nothing is
     /// speculated and no prefix reused.

@@ -221,6 +221,11 @@ fn perplexity_is_that_of_the_second_half_of_each_whole_chunk() {
     let text = [&tokens[..], &tokens, &tokens[..9]].concat();
     let chunking = Chunking { context: tokens.len(), max_chunks: 9, start_token: None };
     let score = score::text(engine(&checkpoint, exact(20)).runner_mut(), None, &text, chunking, |_, _| ()).unwrap();
+    let row_by_row = Settings { step_logits: 0, ..exact(20) };
+    assert_eq!(
+        score::text(engine(&checkpoint, row_by_row).runner_mut(), None, &text, chunking, |_, _| ()).unwrap(),
+        score
+    );
     let scored = &logprobs[tokens.len() / 2..];
     assert_eq!((score.chunks, score.tokens), (2, 2 * scored.len()));
     assert!((score.perplexity.ln() + scored.iter().sum::<f64>() / scored.len() as f64).abs() < 1e-4);

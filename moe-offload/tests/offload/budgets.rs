@@ -74,6 +74,14 @@ fn an_expected_context_decides_whether_a_model_fits_and_comes_before_long_steps(
     assert_eq!([place(GIB, 640), place(GIB, 12_000), place(450 * MIB, 4500)], [(false, 512), (true, 512), (true, 256)]);
 }
 
+#[test]
+fn scoring_takes_more_logits_at_once_only_where_memory_is_spare() {
+    let model = preset("granite-3.1-1b-a400m");
+    let millions = |host| place(&model, host, None).unwrap().settings.step_logits >> 20;
+    assert_eq!([millions(400 * MIB), millions(8 * GIB)], [8, 64]);
+    assert!((9..64).contains(&millions(2 * GIB)));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(128) })]
 
