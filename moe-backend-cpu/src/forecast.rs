@@ -1,29 +1,31 @@
 //! The weights that a plan will read, so that threads can fetch them while they would otherwise wait.
 //!
 //! Decoding is bound by what each core can read, and a core reads nothing at the end of a job or while another does a
-//! small op alone. Only routed experts are unknown beforehand. Addresses here are hints, and are never dereferenced.
+//! small op alone. Only routed experts are unknown beforehand.
 
-use std::{hint, ops::Range, sync::Arc};
+use std::{hint::black_box, sync::Arc};
 
+use bytes::Bytes;
 use moe_core::{CheckedOp, Op, Result};
 
 use crate::{
+    kernel::ahead::STREAM_LEAD,
     memory::LINE,
     ops::LockedLinear,
     simd::{Level, prefetch},
 };
 
-/// What a core reads from memory in about the time of one spin. Prefetches that come faster are dropped.
+/// What a core reads from memory in about the time of one spin.
 const BYTES_PER_SPIN: usize = 16 * LINE;
 /// How much of its share of a product a thread may fetch early. More would leave its cache again.
 const EARLY_BYTES: usize = 512 << 10;
 /// How many ops ahead it looks: about a layer.
 const HORIZON: usize = 9;
 
-/// Addresses, and the op of the plan that reads them.
+/// Weights, and the op of the plan that reads them.
 struct Stretch {
     op: usize,
-    addresses: Range<usize>,
+    bytes: Bytes,
 }
 
 /// For each thread, the start of its share of every plain product.
@@ -48,10 +50,11 @@ impl Forecast {
         for (thread, share) in self.0.iter_mut().enumerate().filter(|_| count > 1) {
             let mut total = 0;
             for (map, block) in blocks().take(count * (thread + 1) / threads).skip(count * thread / threads) {
-                for bytes in map.piece(0, block).bytes().into_iter().rev() {
-                    let (start, len) = (bytes.as_ptr().addr(), bytes.len().min(EARLY_BYTES - total));
-                    share.extend((len > 0).then_some(Stretch { op, addresses: start..start + len }));
-                    total += len;
+                let Some(owners) = map.weight.shared(0) else { continue };
+                for (owner, bytes) in owners.into_iter().zip(map.piece(0, block).bytes()).rev() {
+                    let bytes = owner.slice_ref(&bytes[..bytes.len().min(EARLY_BYTES - total)]);
+                    total += bytes.len();
+                    share.extend((!bytes.is_empty()).then_some(Stretch { op, bytes }));
                 }
                 if total == EARLY_BYTES {
                     break;
@@ -94,14 +97,14 @@ impl Scout {
     pub fn step(&mut self, thread: usize) -> bool {
         let Some(Place { forecast, op }) = &self.place else { return false };
         let next = forecast.0[thread].get(self.stretch);
-        let Some(Stretch { addresses, .. }) = next.filter(|stretch| stretch.op <= op + HORIZON) else { return false };
-        let start = addresses.start + self.done;
-        for address in (start..addresses.end.min(start + BYTES_PER_SPIN)).step_by(LINE) {
-            prefetch(std::ptr::without_provenance(address), Level::Second);
+        let Some(Stretch { bytes, .. }) = next.filter(|stretch| stretch.op <= op + HORIZON) else { return false };
+        // Prefetches alone are mostly dropped. Reading behind them sets their pace.
+        for byte in bytes[self.done..].iter().take(BYTES_PER_SPIN).step_by(LINE) {
+            prefetch(std::ptr::from_ref(byte).wrapping_add(STREAM_LEAD), Level::First);
+            black_box(*byte);
         }
-        hint::spin_loop();
         self.done += BYTES_PER_SPIN;
-        if self.done >= addresses.len() {
+        if self.done >= bytes.len() {
             (self.stretch, self.done) = (self.stretch + 1, 0);
         }
         true

@@ -41,16 +41,45 @@ struct OwnLine<T>(T);
 #[derive(Clone, Copy)]
 struct Job<'a> {
     task: &'a Task<'a>,
-    tasks: usize,
     place: Option<&'a Place>,
+}
+
+/// The tasks that are left of one thread's share. They are consecutive, so that the thread streams memory.
+#[derive(Default)]
+struct Share(AtomicU64);
+
+impl Share {
+    fn pack(tasks: Range<usize>) -> u64 {
+        tasks.start as u64 | u64::from(u32::try_from(tasks.end).expect("a job has under 2^32 tasks")) << 32
+    }
+
+    fn set(&self, tasks: Range<usize>) {
+        self.0.store(Self::pack(tasks), Relaxed);
+    }
+
+    /// Takes some tasks: the owner from the front, and others from the back, which leaves the owner's stream whole.
+    ///
+    /// Claims shrink as the share does: each one stalls its thread, but a large one cannot be shared.
+    fn claim(&self, is_owner: bool) -> Option<Range<usize>> {
+        let split = |packed: u64| {
+            let (start, end) = (packed as u32 as usize, (packed >> 32) as usize);
+            let count = (end - start).div_ceil(4);
+            if is_owner { [start..start + count, start + count..end] } else { [end - count..end, start..end - count] }
+        };
+        let take = |packed| {
+            let [taken, left] = split(packed);
+            (!taken.is_empty()).then(|| Self::pack(left))
+        };
+        let [taken, _] = split(self.0.fetch_update(Relaxed, Relaxed, take).ok()?);
+        Some(taken)
+    }
 }
 
 struct Shared {
     state: AtomicU64,
     /// Written only while the job is closed and empty, read only from inside it.
     job: UnsafeCell<Option<Job<'static>>>,
-    /// The next task in each thread's share. Shares are consecutive tasks, so that a thread streams memory.
-    cursors: Box<[OwnLine<AtomicUsize>]>,
+    shares: Box<[OwnLine<Share>]>,
     sleepers: OwnLine<AtomicUsize>,
     panicked: AtomicBool,
     closing: AtomicBool,
@@ -73,7 +102,7 @@ impl Pool {
         let shared = Arc::new(Shared {
             state: AtomicU64::new(0),
             job: UnsafeCell::new(None),
-            cursors: (0..threads).map(|_| OwnLine::default()).collect(),
+            shares: (0..threads).map(|_| OwnLine::default()).collect(),
             sleepers: OwnLine::default(),
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
@@ -88,7 +117,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.cursors.len()
+        self.shared.shares.len()
     }
 
     /// Calls `task(index, thread)` once for each index below `tasks`. No two calls at one time have the same `thread`.
@@ -97,10 +126,10 @@ impl Pool {
             return (0..tasks).for_each(|index| task(index, 0));
         }
         let shared = &*self.shared;
-        for (thread, cursor) in shared.cursors.iter().enumerate() {
-            cursor.0.store(tasks * thread / self.threads(), Relaxed);
+        for (thread, share) in shared.shares.iter().enumerate() {
+            share.0.set(tasks * thread / self.threads()..tasks * (thread + 1) / self.threads());
         }
-        let job = Job { task, tasks, place: self.place.as_ref() };
+        let job = Job { task, place: self.place.as_ref() };
         // SAFETY: no worker is inside, and this function returns only once that is true again, so the borrows outlive
         // every use. `work` does not unwind.
         unsafe { *shared.job.get() = Some(std::mem::transmute::<Job<'_>, Job<'static>>(job)) };
@@ -109,7 +138,7 @@ impl Pool {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
         self.scout.arrive(0, job.place);
-        shared.work(0, task, tasks);
+        shared.work(0, task);
         shared.state.fetch_and(!OPEN, AcqRel);
         let mut spins = 0;
         while shared.state.load(Acquire) & INSIDE != 0 {
@@ -188,18 +217,12 @@ impl Drop for Pool {
 
 impl Shared {
     /// Does this thread's share, then helps with the others'.
-    fn work(&self, thread: usize, task: &Task, tasks: usize) {
-        let threads = self.cursors.len();
+    fn work(&self, thread: usize, task: &Task) {
+        let threads = self.shares.len();
         let finished = catch_unwind(AssertUnwindSafe(|| {
             for owner in (thread..threads).chain(0..thread) {
-                let (cursor, end) = (&self.cursors[owner].0, tasks * (owner + 1) / threads);
-                // Claims shrink as the share does: each one stalls its thread, but a large one cannot be shared.
-                let mut next = if owner == thread { tasks * owner / threads } else { cursor.load(Relaxed) };
-                while next < end {
-                    let claim = (end - next).div_ceil(4);
-                    let first = cursor.fetch_add(claim, Relaxed);
-                    next = first + claim;
-                    (first..next.min(end)).for_each(|index| task(index, thread));
+                while let Some(claim) = self.shares[owner].0.claim(owner == thread) {
+                    claim.for_each(|index| task(index, thread));
                 }
             }
         }));
@@ -214,9 +237,9 @@ impl Shared {
             if self.state.compare_exchange(state, state + 1, Acquire, Relaxed).is_ok() {
                 last_job = state / JOB;
                 // SAFETY: this thread is inside the job.
-                if let Some(Job { task, tasks, place }) = unsafe { *self.job.get() } {
+                if let Some(Job { task, place }) = unsafe { *self.job.get() } {
                     scout.arrive(thread, place);
-                    self.work(thread, task, tasks);
+                    self.work(thread, task);
                 }
                 self.state.fetch_sub(1, Release);
             }
@@ -233,6 +256,8 @@ impl Shared {
             }
             wait_briefly(&mut spins, scout, thread);
             if spins > SPINS && idle_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                // The plan may be dropped while this thread sleeps, and its weights with it.
+                *scout = Scout::default();
                 self.sleepers.0.fetch_add(1, SeqCst);
                 if open_job().is_none() {
                     thread::park();

@@ -108,7 +108,7 @@ impl Repacked {
 
     /// The codes and the scales of one matrix.
     #[inline]
-    pub fn matrix(&self, index: usize) -> [&[u8]; 2] {
-        self.0[index].each_ref().map(|bytes| &bytes[..])
+    pub fn matrix(&self, index: usize) -> [&Bytes; 2] {
+        self.0[index].each_ref()
     }
 }

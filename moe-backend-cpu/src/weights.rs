@@ -1,6 +1,7 @@
 //! Weights as kernels see them. Loaded ones stay where they are mapped, except for the GGUF types.
 
 use bytemuck::cast_slice;
+use bytes::Bytes;
 use moe_core::{DType, Format, HostMatrix, Result, Tensor, format::tiled, op::matrix_dims};
 
 use crate::{
@@ -64,6 +65,15 @@ impl<'a> Weight<'a> {
 
     pub fn shape(&self) -> &Shape {
         &self.shape
+    }
+
+    /// The owners of a matrix's codes and scales, unless an op may write to them.
+    pub fn shared(&self, index: usize) -> Option<[&Bytes; 2]> {
+        match &self.values {
+            Values::Loaded(matrices) => Some([matrices[index].codes(), matrices[index].scales()]),
+            Values::Repacked(weight) => Some(weight.matrix(index)),
+            Values::Plain(_) => None,
+        }
     }
 
     #[inline]

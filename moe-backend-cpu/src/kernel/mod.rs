@@ -4,7 +4,7 @@
 //! how many tokens share a tile, nor on the thread. That is what makes results independent of batching.
 #![allow(unsafe_code)]
 
-mod ahead;
+pub mod ahead;
 pub mod attention;
 pub mod cache;
 mod codes;

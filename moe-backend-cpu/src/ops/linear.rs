@@ -25,7 +25,7 @@ const FUSED_PARTS: usize = 4;
 
 /// A [`Linear`] whose tensors are locked.
 pub struct LockedLinear<'a> {
-    weight: Weight<'a>,
+    pub weight: Weight<'a>,
     bias: Option<Input<'a, f32>>,
     pub outputs: usize,
 }
