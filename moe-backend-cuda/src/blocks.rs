@@ -10,7 +10,7 @@ use crate::params::{BlockKind, FactorForm, TILE_INPUTS};
 
 const TILE: usize = TILE_INPUTS as usize;
 /// Of one row of a tile.
-const FACTOR_BYTES: usize = 8;
+pub const FACTOR_BYTES: usize = 8;
 
 pub fn describe(kind: Kind) -> BlockKind {
     let layout = kind.layout();

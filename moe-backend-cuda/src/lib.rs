@@ -11,6 +11,7 @@
 
 mod blocks;
 mod driver;
+mod int4;
 mod kernel;
 mod launches;
 mod nccl;
@@ -88,6 +89,10 @@ impl Backend for Cuda {
         let memory = self.gpu.alloc(bytes)?;
         memory.clear()?;
         Ok(Arc::new(memory))
+    }
+
+    fn holds_int4(&self) -> bool {
+        true
     }
 
     fn load(&self, matrices: &[HostMatrix]) -> Result<Buffer> {

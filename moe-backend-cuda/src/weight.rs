@@ -5,19 +5,22 @@ use std::{borrow::Cow, collections::HashMap, sync::Arc};
 use moe_core::{
     DType, Format, HostMatrix, Result, Tensor,
     format::{Bits, gguf::Kind},
+    op::Precision,
 };
 
 use crate::{
     blocks,
     driver::{Gpu, Memory},
-    kernel::{Grid, Launch, Module},
+    int4,
+    kernel::{Grid, Kernel, Launch, Module},
     params::*,
 };
 
 impl Layout {
     fn new(format: Format, cols: usize) -> Self {
         match format {
-            Format::Int4 { .. } => unreachable!("this backend gets it as FP8"),
+            Format::Int4 { .. } if int4::stays_packed(format) => Self::Blocks4,
+            Format::Int4 { .. } => Self::F32,
             Format::F32 => Self::F32,
             Format::F16 => Self::F16,
             Format::Bf16 => Self::Bf16,
@@ -43,6 +46,11 @@ impl Layout {
             DType::Weight(format) => Self::new(format, weight.cols()),
             _ => Self::F32,
         }
+    }
+
+    /// In which a product reads `weight`.
+    pub fn for_product(weight: &Tensor, precision: Precision) -> Self {
+        if is_made_for_each_product(weight, precision) { Self::F32 } else { Self::of(weight) }
     }
 
     pub fn is_rotated(self) -> bool {
@@ -79,18 +87,34 @@ impl Layout {
         let grid = Grid::over(tiles * WARP as usize);
         Launch { kernel: (Module::Weights(self), "pack"), grid, params: Box::new(params), overlaps: false }
     }
+
+    /// The kernel that decodes `lines` lines of tiles, and its grid.
+    pub fn lookup(self, lines: u32) -> (Kernel, Grid) {
+        const LINES_PER_BLOCK: u32 = 16;
+        let grid = Grid::new(lines.div_ceil(LINES_PER_BLOCK), LINES_PER_BLOCK * TILE_INPUTS / 4);
+        ((Module::Weights(self), "lookup"), grid)
+    }
+}
+
+/// Whether a product first writes `weight` to scratch memory, as tiles of f32.
+pub fn is_made_for_each_product(weight: &Tensor, precision: Precision) -> bool {
+    match weight.dtype() {
+        DType::Weight(format) => precision == Precision::Exact && int4::stays_packed(format),
+        _ => true,
+    }
 }
 
 /// The codes and the scales that the `pack` kernel reads.
-fn packable(matrix: &HostMatrix, layout: Layout) -> [Cow<'_, [u8]>; 2] {
-    match matrix.format() {
+fn packable(matrix: &HostMatrix, layout: Layout) -> Result<[Cow<'_, [u8]>; 2]> {
+    Ok(match matrix.format() {
         Format::Gguf(Kind::MXFP4) => blocks::to_mxfp4(matrix).map(Cow::from),
         Format::Gguf(kind) => blocks::unpack(matrix, kind).map(Cow::from),
-        Format::Fp8 { .. } if layout == Layout::F32 => {
+        Format::Int4 { group } if layout == Layout::Blocks4 => int4::unpack(matrix, group)?.map(Cow::from),
+        Format::Fp8 { .. } | Format::Int4 { .. } if layout == Layout::F32 => {
             [matrix.decode().iter().flat_map(|value| value.to_le_bytes()).collect(), Cow::default()]
         }
         _ => [matrix.codes(), matrix.scales()].map(|bytes| Cow::from(&bytes[..])),
-    }
+    })
 }
 
 /// Uploads and packs matrices of one shape and format. Those that share their bytes are uploaded once.
@@ -103,8 +127,15 @@ pub fn load(gpu: &Arc<Gpu>, matrices: &[HostMatrix]) -> Result<Memory> {
         _ => [rows, cols],
     };
     let stride = layout.matrix_bytes(shape);
-    let tiles = gpu.alloc(stride.saturating_mul(matrices.len()))?;
-    let blocks = if let Format::Gguf(kind) = first.format() { blocks::describe(kind) } else { BlockKind::default() };
+    let (blocks, ids) = match first.format() {
+        Format::Gguf(kind) => (blocks::describe(kind), 0),
+        // Decoding a matrix looks up its rows, whose numbers therefore follow the tiles.
+        format if int4::stays_packed(format) => (blocks::describe(int4::KIND), rows),
+        _ => (BlockKind::default(), 0),
+    };
+    let (end, ids) = (stride.saturating_mul(matrices.len()), Vec::from_iter((0..ids).flat_map(u32::to_le_bytes)));
+    let tiles = gpu.alloc(end.saturating_add(ids.len()))?;
+    tiles.write(end, &ids)?;
 
     let mut staging = gpu.alloc(0)?;
     let mut packed = HashMap::new();
@@ -114,7 +145,7 @@ pub fn load(gpu: &Arc<Gpu>, matrices: &[HostMatrix]) -> Result<Memory> {
             tiles.repeat(original * stride, slot * stride, stride)?;
             continue;
         }
-        let [codes, scales] = packable(matrix, layout);
+        let [codes, scales] = packable(matrix, layout)?;
         let scales_at = codes.len().next_multiple_of(16);
         if staging.len() < scales_at + scales.len() {
             staging = gpu.alloc(scales_at + scales.len())?;

@@ -4,10 +4,11 @@
 mod emulator;
 mod shapes;
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, process::Command};
 
+use half::bf16;
 use moe_backend_cuda::Cuda;
-use moe_core::{CacheType, Cx, DType, Device, Error};
+use moe_core::{CacheType, Cx, DType, Device, Error, Format, HostMatrix};
 use moe_engine::{Engine, Settings, score};
 use moe_models::Checkpoint;
 
@@ -51,6 +52,27 @@ fn exact_products_keep_the_bits_of_f32() {
 }
 
 #[test]
+fn int4_stays_packed_and_exact() {
+    for device in [HOPPER, AMPERE].map(|ordinal| open(ordinal).unwrap()) {
+        shapes::int4_experts(&device, 1);
+    }
+    let cx = Cx::new(open(HOPPER).unwrap());
+    let load = |scales: [f32; 2]| {
+        let scales = scales.into_iter().flat_map(|scale| bf16::from_f32(scale).to_le_bytes()).collect();
+        let weight =
+            cx.load(&[HostMatrix::new(Format::Int4 { group: 32 }, [1, 64], vec![0x1f; 32].into(), scales)?])?;
+        assert_eq!(weight.dtype(), DType::Weight(Format::Int4 { group: 32 }));
+        cx.read::<f32>(&cx.gather(&weight, &cx.tensor(&[1], &[0_u32])?)?).map(|row| [row[0], row[63]])
+    };
+    let [small, large] = [255.0 / 16_777_216.0, 65_280.0];
+    assert_eq!(load([small, large]).unwrap(), [7.0 * small, -7.0 * large]);
+    assert_eq!([load([0.0; 2]).unwrap(), load([1e-9, 1.0]).unwrap()], [[0.0; 2], [0.0, -7.0]]);
+    for scales in [[1.0, 1e5], [1e-6; 2]] {
+        assert!(load(scales).unwrap_err().to_string().contains("INT4 weights whose largest scale is"));
+    }
+}
+
+#[test]
 fn specialized_ops_match_on_long_sequences() {
     let device = open(HOPPER).unwrap();
     shapes::long_recurrences(&device, 1);
@@ -86,6 +108,18 @@ fn tiny_checkpoints_match_transformers() {
         for (found, expected) in found.iter().zip(logprobs) {
             assert!((found - expected).abs() < 2e-4, "{name} in steps of {step_tokens}: {found}, not {expected}");
         }
+    }
+}
+
+#[test]
+fn the_emulator_tells_a_race_in_shared_memory_from_a_barrier() {
+    let program = emulator::hazards();
+    for kernel in ["between_warps", "within_a_warp", "one_lane_arrives", "refill", "counting"] {
+        let [right, wrong] = [&[][..], &["wrong"]].map(|fault| Command::new(&program).arg(kernel).args(fault).output());
+        let (right, wrong) = (right.unwrap(), wrong.unwrap());
+        assert!(right.status.success(), "{right:?}");
+        let names_a_race = String::from_utf8_lossy(&wrong.stderr).contains(" races with thread ");
+        assert!(names_a_race && !wrong.status.success(), "{kernel}: {wrong:?}");
     }
 }
 

@@ -57,6 +57,11 @@ fn exact_products() {
 }
 
 #[test]
+fn int4_experts() {
+    on_gpu(|device| shapes::int4_experts(device, SCALE));
+}
+
+#[test]
 fn lone_token() {
     on_gpu(|device| shapes::lone_token(device, SCALE));
 }

@@ -20,8 +20,9 @@ use crate::{
 /// A warp routes each. Beyond this, experts often have several groups of eight tokens, which each read the weights.
 const MOST_MATVEC_TOKENS: usize = ROUTE_WARPS as usize;
 
-pub fn supports(GluWeights { gate, up, down: _, gating }: &GluWeights) -> bool {
-    Layout::of(&gate.weight) == Layout::of(&up.weight) && as_sigmoid_gated(gating.activation).is_some()
+pub fn supports(ExpertGlu { glu: GluWeights { gate, up, down: _, gating }, precision, .. }: &ExpertGlu) -> bool {
+    let [gate, up] = [gate, up].map(|map| Layout::for_product(&map.weight, *precision));
+    gate == up && as_sigmoid_gated(gating.activation).is_some()
 }
 
 fn is_few(op: &ExpertGlu) -> bool {
@@ -32,7 +33,7 @@ fn is_few(op: &ExpertGlu) -> bool {
 pub fn input_after_gate(x: &Tensor, next: &[CheckedOp]) -> Option<Activations> {
     let [route, experts, ..] = next else { return None };
     let (Op::Route(_), Op::ExpertGlu(op)) = (&**route, &**experts) else { return None };
-    let input = input_of(&op.x, Layout::of(&op.glu.gate.weight), op.precision);
+    let input = input_of(&op.x, Layout::for_product(&op.glu.gate.weight, op.precision), op.precision);
     (is_same(x, &op.x) && !is_few(op) && input.planes == 1 && !input.rotates).then_some(input)
 }
 
@@ -54,15 +55,15 @@ impl Builder {
     fn products(&mut self, ExpertGlu { x, experts, weights: _, glu, precision, out: _ }: &ExpertGlu) -> Products {
         let GluWeights { gate, up, down, gating: op::Gating { activation, limit, up_offset } } = glu;
         let [linear, cubic] = as_sigmoid_gated(*activation).expect("other activations are declined");
-        let layouts = [gate, down].map(|map| Layout::of(&map.weight));
+        let layouts = [gate, down].map(|map| Layout::for_product(&map.weight, *precision));
         Products {
             layouts,
             inputs: [
                 input_of(x, layouts[0], *precision),
                 activations(0, [experts.len(), down.weight.cols()], layouts[1], *precision),
             ],
-            gate_up: [self.part(gate), self.part(up), Part::default()],
-            down: [self.part(down), Part::default(), Part::default()],
+            gate_up: [self.part(gate, *precision), self.part(up, *precision), Part::default()],
+            down: [self.part(down, *precision), Part::default(), Part::default()],
             gating: Gating { linear, cubic, limit: *limit, up_offset: *up_offset },
         }
     }

@@ -63,14 +63,12 @@ impl Builder {
             self.launch((Module::Index, "gather"), Grid::over(out.len()), params);
             return Ok(());
         }
-        const LINES_PER_BLOCK: u32 = 16;
         let depth = Divisor::new((table.cols() as u32).div_ceil(TILE_INPUTS));
-        let lines = crate::index(ids.len() * depth.value as usize)?;
-        let grid = Grid::new(lines.div_ceil(LINES_PER_BLOCK), LINES_PER_BLOCK * TILE_INPUTS / 4);
+        let (kernel, grid) = Layout::of(table).lookup(crate::index(ids.len() * depth.value as usize)?);
         let [count, rows, cols] = [ids.len(), table.rows(), table.cols()].map(|n| n as u32);
         let params =
             LookupParams { tiles: address(table), ids: address(ids), out: address(out), depth, count, rows, cols };
-        self.launch((Module::Weights(Layout::of(table)), "lookup"), grid, params);
+        self.launch(kernel, grid, params);
         Ok(())
     }
 

@@ -31,7 +31,7 @@ const LASTING_BYTES: usize = 256;
 pub fn supports(op: &Op) -> bool {
     match op {
         Op::Route(route) => index::supports_route(route),
-        Op::ExpertGlu(op) => experts::supports(&op.glu),
+        Op::ExpertGlu(op) => experts::supports(op),
         Op::DeltaRule(op) => recurrent::supports_delta_rule(op),
         Op::CausalConv(_)
         | Op::PoolBlocks(_)

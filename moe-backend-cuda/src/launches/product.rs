@@ -9,6 +9,7 @@ use super::{Builder, address, matvec::Matvec, optional, rows::add_norm_params};
 use crate::{
     kernel::{Grid, Kernel, Module},
     params::*,
+    weight::is_made_for_each_product,
 };
 
 /// Up to here, a product too small to give every multiprocessor a GEMM task goes through the matvec, eight rows a time.
@@ -51,19 +52,29 @@ pub struct Gemm {
 }
 
 impl Builder {
-    /// A map's tiles, for which a plain f32 weight is packed first. Its output is left for the caller to set.
-    pub(super) fn part(&mut self, Linear { weight, bias }: &Linear) -> Part {
+    /// A map's tiles, which may have to be made first. Its output is left for the caller to set.
+    pub(super) fn part(&mut self, Linear { weight, bias }: &Linear, precision: Precision) -> Part {
         let [count, rows, cols] = matrix_dims(weight);
         let part = Part { tiles: address(weight), bias: optional(bias), out: 0, rows: rows as u32 };
-        if weight.dtype() != DType::F32 {
+        if !is_made_for_each_product(weight, precision) {
             return part;
         }
-        let stride = Layout::F32.matrix_bytes([rows, cols]);
-        let tiles = self.reserve(count * stride);
-        self.launches.extend((0..count).map(|matrix| {
-            let (codes, tiles) = (part.tiles + (4 * matrix * rows * cols) as u64, tiles + (matrix * stride) as u64);
-            Layout::F32.pack(PackParams { codes, tiles, rows: part.rows, cols: cols as u32, ..Default::default() })
-        }));
+        let (stored, shape) = (Layout::of(weight), [rows, cols]);
+        let of_matrix = |first: u64, layout: Layout, matrix| first + (matrix * layout.matrix_bytes(shape)) as u64;
+        let tiles = self.reserve(count * Layout::F32.matrix_bytes(shape));
+        let decoded = (weight.dtype() != DType::F32).then(|| self.reserve(4 * rows * cols));
+        let (rows, cols, depth) = (rows as u32, cols as u32, Divisor::new(cols.div_ceil(TILE_INPUTS as usize) as u32));
+        for matrix in 0..count {
+            if let Some(out) = decoded {
+                let [tiles, ids] = [matrix, count].map(|matrix| of_matrix(part.tiles, stored, matrix));
+                let (kernel, grid) = stored.lookup(rows * depth.value);
+                self.may_overlap = false;
+                self.launch(kernel, grid, LookupParams { tiles, ids, out, depth, count: rows, rows, cols });
+            }
+            let codes = decoded.unwrap_or(part.tiles + (4 * matrix * shape[0] * shape[1]) as u64);
+            let tiles = of_matrix(tiles, Layout::F32, matrix);
+            self.launches.push(Layout::F32.pack(PackParams { codes, tiles, rows, cols, ..Default::default() }));
+        }
         self.may_overlap = false;
         Part { tiles, ..part }
     }
@@ -156,9 +167,9 @@ impl Builder {
         Batches { capacity: rows.div_ceil(batch_rows), batch_rows, rows, ..Default::default() }
     }
 
-    fn parts(&mut self, maps: &[(Linear, Tensor)]) -> [Part; MAX_PARTS as usize] {
+    fn parts(&mut self, maps: &[(Linear, Tensor)], precision: Precision) -> [Part; MAX_PARTS as usize] {
         std::array::from_fn(|i| {
-            maps.get(i).map(|(map, out)| Part { out: address(out), ..self.part(map) }).unwrap_or_default()
+            maps.get(i).map(|(map, out)| Part { out: address(out), ..self.part(map, precision) }).unwrap_or_default()
         })
     }
 
@@ -174,10 +185,11 @@ impl Builder {
             return;
         }
         let mut spare = later.map(|input| self.reserve_lines(input));
-        let alike = maps.chunk_by(|(a, _), (b, _)| Layout::of(&a.weight) == Layout::of(&b.weight));
+        let layout_of = |(map, _): &(Linear, _)| Layout::for_product(&map.weight, precision);
+        let alike = maps.chunk_by(|a, b| layout_of(a) == layout_of(b));
         for maps in alike.flat_map(|maps| maps.chunks(MAX_PARTS as usize)) {
-            let layout = Layout::of(&maps[0].0.weight);
-            let (input, parts) = (input_of(x, layout, precision), self.parts(maps));
+            let layout = layout_of(&maps[0]);
+            let (input, parts) = (input_of(x, layout, precision), self.parts(maps, precision));
             let mut gemm = self.plan_gemm(layout, GemmParams { input, parts, ..Default::default() });
             let is_small = input.rows <= MOST_MATVEC_ROWS && gemm.params.blocks < self.limits.multiprocessors;
             if input.rows <= MATVEC_TOKENS || is_small {
@@ -204,7 +216,9 @@ impl Builder {
         let is_loaded = |Linear { weight, bias }: &Linear| {
             let is_made_here =
                 |bias: &Tensor| [&norm.sum, &norm.normed].iter().any(|made| made.buffer_id() == bias.buffer_id());
-            weight.dtype() != DType::F32 && Layout::of(weight) == layout && !bias.as_ref().is_some_and(is_made_here)
+            !is_made_for_each_product(weight, *precision)
+                && Layout::of(weight) == layout
+                && !bias.as_ref().is_some_and(is_made_here)
         };
         let fits = (norm.norm.kind == NormKind::Rms && norm.norm.bias.is_none())
             && (x.buffer_id(), x.cols()) == (norm.normed.buffer_id(), norm.normed.cols())
@@ -213,7 +227,7 @@ impl Builder {
             && input.depth.value <= MATVEC_WARPS * STRIP_ROWS
             && parts.len() <= MAX_PARTS as usize
             && parts.iter().all(|(map, _)| is_loaded(map));
-        let matvec = fits.then(|| Matvec::projection(layout, input, self.parts(parts)));
+        let matvec = fits.then(|| Matvec::projection(layout, input, self.parts(parts, *precision)));
         let Some(mut matvec) = matvec.filter(|matvec| self.staged_bytes(matvec).is_some()) else { return false };
         matvec.params.add_norm = add_norm_params(norm);
         self.matvec(matvec);
@@ -225,8 +239,8 @@ impl Builder {
         let Some(offsets) = offsets.as_ref().filter(|_| !x.is_empty()) else {
             return self.project(x, &maps, *precision, None);
         };
-        let (layout, experts) = (Layout::of(weight), offsets.len() - 1);
-        let parts = self.parts(&maps);
+        let (layout, experts) = (Layout::for_product(weight, *precision), offsets.len() - 1);
+        let parts = self.parts(&maps, *precision);
         let input = self.gemm_input(input_of(x, layout, *precision));
         let gemm = self.plan_gemm(layout, GemmParams { input, parts, ..Default::default() });
         let batches = self.batches(input.rows, experts, gemm.most_rows);

@@ -64,6 +64,7 @@ int cuDeviceGetCount(int* count) { return give(count, std::size(DEVICES)); }
 int cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
 int cuDeviceGetName(char* name, int len, int device) { return snprintf(name, len, "emulated GPU %d", device), SUCCESS; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, MEMORY_BYTES); }
+int cuMemGetInfo_v2(size_t* free, size_t* all) { return *all = MEMORY_BYTES, give(free, MEMORY_BYTES); }
 int cuDevicePrimaryCtxRetain(const Device** context, int device) { return give(context, &DEVICES[device]); }
 int cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 int cuCtxSetCurrent(const Device*) { return SUCCESS; }

@@ -8,10 +8,13 @@
 #include <utility>
 
 #include "machine.h"
+#include "races.h"
 
 #define EMULATED
 #define DEVICE inline
-#define __shared__ static
+#define __shared__ static thread_local
+// Its loads and stores are not the kernel's, so races.h hears only of those that it notes.
+#define UNWATCHED [[gnu::no_sanitize("thread")]] inline
 #define KERNEL(name, Params, threads, ...)                                                                             \
     static void name(const Params& p);                                                                                 \
     static bool name##_is_known = register_kernel(                                                                     \
@@ -46,10 +49,10 @@ inline float fast_tanh(float x) { return tanhf(x); }
 inline float at_most(float x, float limit) { return x > limit || limit != limit ? limit : x; }
 inline float at_least(float x, float limit) { return x < limit || limit != limit ? limit : x; }
 template <class T> T __ldcg(const T* pointer) { return *pointer; }
-inline void atomicAdd(u32* counter, u32 value) { *counter += value; }
+UNWATCHED void atomicAdd(u32* counter, u32 value) { note(counter, 4, Use::Atomic), *counter += value; }
 inline u32 atomicInc(u32* counter, u32 last) { return std::exchange(*counter, *counter >= last ? 0 : *counter + 1); }
 inline void __threadfence() {}
-inline void atomicOr(u32* word, u32 bits) { *word |= bits; }
+UNWATCHED void atomicOr(u32* word, u32 bits) { note(word, 4, Use::Atomic), *word |= bits; }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
     u32 bytes = 0;
@@ -72,7 +75,10 @@ inline u32 to_bf16(float x) {
     return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline float2 widen_bf16x2(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
+[[gnu::always_inline]] inline float2 widen_bf16x2(u32 pair) {
+    return {__builtin_bit_cast(float, pair << 16), __builtin_bit_cast(float, pair & 0xffff0000)};
+}
+
 inline u32 to_bf16x2(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline u32 to_f16(float x) { return std::bit_cast<unsigned short>(_Float16(x)); }
 inline u32 to_f16x2(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
@@ -87,16 +93,32 @@ inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
 // Warps
 
 inline void __syncthreads() { wait_at(block_barrier); }
-inline void __syncwarp() { wait_at(this_warp->barrier); }
-inline u32 my_lane() { return threadIdx.x % WARP; }
+[[gnu::always_inline]] inline u32 my_lane() { return threadIdx.x % WARP; }
 
-// Returns a function from a lane to its `value`. Every lane must take part.
-template <class T> auto exchange(const T& value) {
-    auto& offers = this_warp->offers[this_thread->exchanges++ % 2];
-    static_assert(sizeof(T) <= sizeof(offers[0]));
-    memcpy(offers[my_lane()], &value, sizeof(T));
-    __syncwarp();
-    return [&offers](u32 lane) -> const T& { return *reinterpret_cast<const T*>(offers[lane]); };
+UNWATCHED void __syncwarp() {
+    if (comes_last(this_warp->barrier)) order_warp();
+    wait_at(this_warp->barrier);
+}
+
+// A value from each lane.
+template <class T> struct Offers {
+    u8 (*offers)[sizeof(Warp::offers[0][0])];
+
+    [[gnu::always_inline]] T& operator()(u32 lane) const { return *reinterpret_cast<T*>(offers[lane]); }
+};
+
+// The others' values are there only once the warp has met.
+template <class T> UNWATCHED Offers<T> offer(const T& value) {
+    static_assert(sizeof(T) <= sizeof(Warp::offers[0][0]));
+    Offers<T> of = {this_warp->offers[this_thread->exchanges++ % 2]};
+    memcpy(&of(threadIdx.x % WARP), &value, sizeof(T));
+    return of;
+}
+
+// Every lane must take part.
+template <class T> UNWATCHED Offers<T> exchange(const T& value) {
+    Offers<T> of = offer(value);
+    return wait_at(this_warp->barrier), of;
 }
 
 template <class Join> u32 fold_lanes(u32 value, u32 result, Join join) {
@@ -123,35 +145,38 @@ inline u32 __match_any_sync(u32, u32 value) {
 
 // Copies
 
-inline void copy_async_or_zero(void* shared, const void* global, bool copies) {
+UNWATCHED void copy_async_or_zero(void* shared, const void* global, bool copies) {
     if ((size_t(shared) | size_t(global)) % 16) fail("cp.async is not aligned");
     // The destination may change at any time from now on.
-    memset(shared, 0xff, 16);
+    note(shared, 16, Use::Write), memset(shared, 0xff, 16);
     this_thread->copies.push_back({shared, copies ? global : nullptr, this_thread->committed_groups});
 }
 
 inline void copy_async(void* shared, const void* global) { copy_async_or_zero(shared, global, true); }
 inline void commit_copies() { this_thread->committed_groups++; }
 
-template <u32 PENDING> void await_copies() {
-    std::erase_if(this_thread->copies, [](Copy copy) {
-        bool is_due = copy.group + PENDING < this_thread->committed_groups;
-        if (is_due) copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
-        return is_due;
-    });
+template <u32 PENDING> UNWATCHED void await_copies() {
+    auto& copies = this_thread->copies;
+    Copy *first = copies.data(), *copy = first, *end = first + copies.size();
+    for (; copy < end && copy->group + PENDING < this_thread->committed_groups; copy++) {
+        note(copy->to, 16, Use::Write);
+        copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
+    }
+    copies.erase(copies.begin(), copies.begin() + (copy - first));
 }
 
 // Matrices
 
-inline auto exchange_rows(const void* row) {
+UNWATCHED auto exchange_rows(const void* row) {
     if (size_t(row) % 16) fail("ldmatrix is not aligned");
     struct Row {
         unsigned short values[8];
     };
+    note(row, sizeof(Row), Use::Read);
     return exchange(*static_cast<const Row*>(row));
 }
 
-inline void load_matrices(u32 (&m)[4], const void* row) {
+UNWATCHED void load_matrices(u32 (&m)[4], const void* row) {
     auto rows = exchange_rows(row);
     for (u32 i = 0; i < 4; i++) memcpy(&m[i], rows(8 * i + my_lane() / 4).values + my_lane() % 4 * 2, 4);
 }
@@ -164,21 +189,30 @@ inline void load_matrices_transposed(u32 (&m)[4], const void* row) {
     for (u32 i = 0; i < 4; i++) m[i] = at(i, 0) | at(i, 1) << 16;
 }
 
-template <float2 WIDEN(u32)> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    using Inputs = float __attribute__((vector_size(16)));
-    struct Fragments {
-        Inputs rows[2], column;
-    };
-    auto inputs = [](u32 first, u32 second) {
-        return Inputs{WIDEN(first).x, WIDEN(first).y, WIDEN(second).x, WIDEN(second).y};
-    };
-    auto of = exchange(Fragments{{inputs(a[0], a[2]), inputs(a[1], a[3])}, inputs(b0, b1)});
-    for (u32 i = 0; i < 4; i++) {
-        Inputs sum = {};
-        for (u32 t = 0; t < 4; t++)
-            sum += of(my_lane() / 4 * 4 + t).rows[i / 2] * of(my_lane() % 4 * 8 + i % 2 * 4 + t).column;
-        d[i] += sum[0] + sum[1] + sum[2] + sum[3];
+// A lane's four inputs of two rows and of one column.
+struct Fragments {
+    float rows[2][4], column[4];
+};
+
+UNWATCHED void multiply_fragments(Offers<Fragments> of) {
+    using Row = float __attribute__((vector_size(32)));
+    Row columns[4][4];
+    for (u32 lane = 0; lane < WARP; lane++)
+        for (u32 input = 0; input < 4; input++) columns[lane % 4][input][lane / 4] = of(lane).column[input];
+    for (u32 row = 0; row < 16; row++) {
+        Row sums[4] = {};
+#pragma GCC unroll 16
+        for (u32 i = 0; i < 16; i++) sums[i % 4] += of(row % 8 * 4 + i / 4).rows[row / 8][i % 4] * columns[i / 4][i % 4];
+        *reinterpret_cast<Row*>(this_warp->products[row]) = sums[0] + sums[1] + sums[2] + sums[3];
     }
+}
+
+template <float2 WIDEN(u32)> UNWATCHED void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    float2 x[] = {WIDEN(a[0]), WIDEN(a[2]), WIDEN(a[1]), WIDEN(a[3]), WIDEN(b0), WIDEN(b1)};
+    auto of = offer(__builtin_bit_cast(Fragments, x));
+    if (comes_last(this_warp->barrier)) multiply_fragments(of);
+    wait_at(this_warp->barrier);
+    for (u32 i = 0; i < 4; i++) d[i] += this_warp->products[my_lane() / 4 + i / 2 * 8][my_lane() % 4 * 2 + i % 2];
 }
 
 constexpr auto mma_bf16 = mma<widen_bf16x2>, mma_f16 = mma<from_f16x2>;
@@ -191,12 +225,13 @@ struct SharedBarrier {
     int pending_bytes;
 };
 
-inline void change_barrier(u64* address, u32 arrivals, int bytes) {
+UNWATCHED void change_barrier(u64* address, u32 arrivals, int bytes) {
     auto& barrier = *reinterpret_cast<SharedBarrier*>(address);
     if (arrivals > barrier.state >> 16) fail("too many arrivals at a barrier");
     barrier.state -= arrivals << 16, barrier.pending_bytes += bytes;
+    release_to(address);
     if (barrier.state >> 16 == 0 && barrier.pending_bytes == 0)
-        barrier.state = (barrier.state ^ 1) | barrier.state / 2 << 16;
+        barrier.state = (barrier.state ^ 1) | barrier.state / 2 << 16, end_phase(address);
 }
 
 inline void barrier_init(u64* barrier, u32 arrivals) {
@@ -207,34 +242,54 @@ inline void barrier_arrive_expecting(u64* barrier, u32 bytes) { change_barrier(b
 inline void barrier_arrive_after_copies(u64* barrier) { commit_copies(), await_copies<0>(), barrier_arrive(barrier); }
 inline void barrier_await(u64* barrier, u32 parity) {
     wait_while(&reinterpret_cast<SharedBarrier*>(barrier)->state, 1, parity);
+    acquire_from(barrier);
 }
 
 inline void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier) {
     if ((size_t(shared) | size_t(global) | bytes) % 16) fail("a bulk copy is not aligned");
-    memcpy(shared, global, bytes), change_barrier(barrier, 0, -bytes);
+    note(shared, bytes, Use::Write), memcpy(shared, global, bytes), change_barrier(barrier, 0, -bytes);
 }
 
 inline void fence_async_proxy() {}
 template <u32> void shrink_registers() {}
 template <u32> void grow_registers() {}
 inline void wgmma_begin() {}
-inline void wgmma_commit() {}
-template <u32> void wgmma_await() { __syncwarp(); }
+inline void wgmma_commit() { this_thread->committed_products++; }
 inline void pin(float&) {}
+
+[[gnu::always_inline]] inline u8* swizzled_piece(u32 start, u32 line, u32 piece) {
+    u32 address = start + line * LINE_BYTES + 16 * piece;
+    return block_shared + (address ^ (address >> 7 & 7) << 4);
+}
+
+// The warp's lanes share the lines.
+UNWATCHED void note_reads(Operand operand) {
+    for (u32 piece = my_lane(); piece < 2 * operand.lines; piece += WARP)
+        note(swizzled_piece(operand.start, operand.first_line + piece / 2, piece % 2), 16, Use::Read);
+}
+
+inline void start_reading(u32 start, u32 first_line, u32 lines) {
+    note_reads(this_thread->operands.emplace_back(Operand{start, first_line, lines, this_thread->committed_products}));
+}
+
+template <u32 PENDING> void wgmma_await() {
+    std::erase_if(this_thread->operands, [](Operand operand) {
+        return operand.group + PENDING < this_thread->committed_products && (note_reads(operand), true);
+    });
+    __syncwarp();
+}
 
 // The eight pairs of one row of a wgmma's operand.
 using Pairs = u32 __attribute__((vector_size(32)));
 
-inline Pairs swizzled_pairs(u32 start, u32 line) {
+UNWATCHED Pairs swizzled_pairs(u32 start, u32 line) {
     Pairs pairs;
-    for (u32 piece = 0; piece < 2; piece++) {
-        u32 address = start + line * LINE_BYTES + 16 * piece;
-        memcpy(reinterpret_cast<u8*>(&pairs) + 16 * piece, block_shared + (address ^ (address >> 7 & 7) << 4), 16);
-    }
+    for (u32 piece = 0; piece < 2; piece++)
+        memcpy(reinterpret_cast<u8*>(&pairs) + 16 * piece, swizzled_piece(start, line, piece), 16);
     return pairs;
 }
 
-[[gnu::noinline]] inline void multiply_rows(float* d, u32 columns, const Pairs (&rows)[2], u32 b, bool adds) {
+[[gnu::noinline]] UNWATCHED void multiply_rows(float* d, u32 columns, const Pairs (&rows)[2], u32 b, bool adds) {
     using Floats = float __attribute__((vector_size(32)));
     for (u32 i = 0; i < columns / 2; i++) {
         Pairs row = rows[i / 2 % 2], column = swizzled_pairs(b, i / 4 * 8 + my_lane() % 4 * 2 + i % 2);
@@ -244,11 +299,13 @@ inline Pairs swizzled_pairs(u32 start, u32 line) {
 }
 
 template <u32 N> void wgmma(float* d, u32 a, u32 b, bool adds) {
-    u32 row = threadIdx.x / WARP % 4 * 16 + my_lane() / 4;
+    u32 first_row = threadIdx.x / WARP % 4 * 16, row = first_row + my_lane() / 4;
+    start_reading(a, first_row, 16), start_reading(b, 0, N);
     multiply_rows(d, N, {swizzled_pairs(a, row), swizzled_pairs(a, row + 8)}, b, adds);
 }
 
-template <u32 N> void wgmma(float* d, const u32 (&a)[4], u32 b, bool adds) {
+template <u32 N> UNWATCHED void wgmma(float* d, const u32 (&a)[4], u32 b, bool adds) {
+    start_reading(b, 0, N);
     auto of = exchange(a);
     Pairs rows[2];
     for (u32 j = 0; j < 4; j++)

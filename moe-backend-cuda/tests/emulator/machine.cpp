@@ -6,6 +6,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <set>
+
+#include "races.h"
 
 Index threadIdx, blockIdx, blockDim, gridDim;
 Thread* this_thread;
@@ -15,7 +18,7 @@ u8* block_shared;
 
 namespace {
 
-constexpr u32 MOST_THREADS = 1024, MOST_SHARED_BYTES = 228 * 1024;
+constexpr u32 MOST_SHARED_BYTES = 228 * 1024;
 constexpr size_t STACK_BYTES = 64 * 1024, PAGE_BYTES = 4096;
 
 struct Fiber {
@@ -39,15 +42,27 @@ std::vector<Kernel>& kernels() {
     return all;
 }
 
-// swapcontext makes a system call each time, and these builtins do not.
+// swapcontext makes a system call each time, and these do not.
+#ifdef __x86_64__
+// As below, but without a call that never returns, after which the processor would mispredict every return.
+[[gnu::noipa]] void switch_to(void** from, void** to) {
+    asm volatile("lea 1f(%%rip), %%rax; mov %%rbp, (%0); mov %%rax, 8(%0); mov %%rsp, 16(%0);"
+                 "mov (%1), %%rbp; mov 16(%1), %%rsp; jmp *8(%1); 1:" ::"D"(from),
+                 "S"(to)
+                 : "rax", "rbx", "r12", "r13", "r14", "r15", "memory");
+}
+#else
 [[gnu::noipa]] void jump(void** to) { __builtin_longjmp(to, 1); }
 
 [[gnu::noipa]] void switch_to(void** from, void** to) {
     if (!__builtin_setjmp(from)) jump(to);
 }
+#endif
 
 void release_if_full(Barrier& barrier) {
-    if (barrier.arrived == barrier.size) barrier.arrived = 0, barrier.generation++;
+    if (barrier.arrived != barrier.size) return;
+    barrier.arrived = 0, barrier.generation++;
+    if (&barrier == &block_barrier) order_block();
 }
 
 void fiber_main() {
@@ -92,7 +107,8 @@ void run_block(bool is_backwards) {
     for (u32 warp = 0; warp < count; warp++) warps[warp].barrier = {WARP, 0, 0};
     for (Fiber* fiber = fibers; fiber < fibers + blockDim.x; fiber++) {
         Thread& thread = fiber->thread;
-        thread.copies.clear(), thread.committed_groups = thread.exchanges = 0;
+        thread.copies.clear(), thread.operands.clear();
+        thread.committed_groups = thread.committed_products = thread.exchanges = 0;
         thread.has_awaited_launches = fiber->is_done = false;
     }
     while (block_barrier.size > 0) {
@@ -104,6 +120,17 @@ void run_block(bool is_backwards) {
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+// Whether no earlier launch has differed from this one only in its buffers. Tests repeat most launches several times.
+bool is_new(const Kernel& kernel, Index grid, const void* params) {
+    static std::set<std::vector<u64>> seen;
+    std::vector<u64> shape((kernel.params_bytes + 7) / 8);
+    memcpy(shape.data(), params, kernel.params_bytes);
+    // Buffers are mapped near each other.
+    for (u64& word : shape) word = (word >> 38) + 1 - (u64(&seen) >> 38) <= 2 ? 1 : word;
+    shape.insert(shape.end(), {u64(&kernel), grid.x, grid.y, grid.z});
+    return seen.insert(shape).second;
+}
+
 } // namespace
 
 void fail(const char* problem) {
@@ -113,9 +140,14 @@ void fail(const char* problem) {
 }
 
 void wait_while(const u32* word, u32 mask, u32 value) {
-    Fiber& fiber = fibers[threadIdx.x];
+    Fiber &fiber = fibers[threadIdx.x], &next = fibers[threadIdx.x / WARP * WARP + (threadIdx.x + 1) % WARP];
     fiber.word = word, fiber.mask = mask, fiber.value = value;
-    if (!fiber.can_run()) switch_to(fiber.place, scheduler);
+    if (!fiber.can_run()) {
+        // The scheduler would choose the next lane too, in twice as many switches.
+        bool hands_on = next.exists && next.can_run();
+        if (hands_on) threadIdx.x = &next - fibers, this_thread = &next.thread;
+        switch_to(fiber.place, hands_on ? next.place : scheduler);
+    }
     fiber.word = nullptr;
 }
 
@@ -140,11 +172,13 @@ void run_grid(const Kernel& kernel, Index grid, u32 threads, u32 shared_bytes, c
     bool is_backwards = rand() % 2;
     running = &kernel, running_params = params, gridDim = grid, blockDim = {threads, 1, 1};
     block_shared = shared_end - round_up(shared_bytes, 16);
+    bool looks_for_races = is_new(kernel, grid, params);
     u64 blocks = u64(grid.x) * grid.y * grid.z;
     for (u64 turn = 0; turn < blocks; turn++) {
         u64 block = is_backwards ? blocks - 1 - turn : turn;
         blockIdx = {u32(block % grid.x), u32(block / grid.x % grid.y), u32(block / grid.x / grid.y)};
         memset(block_shared, 0xff, shared_bytes);
+        watch_shared(looks_for_races && (block == 0 || block + 1 == blocks), shared_bytes);
         run_block(is_backwards);
     }
 }

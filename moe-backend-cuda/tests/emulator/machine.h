@@ -7,6 +7,8 @@
 
 #include "params.h"
 
+constexpr u32 MOST_THREADS = 1024;
+
 struct Index {
     u32 x, y, z;
 };
@@ -23,9 +25,15 @@ struct Copy {
     u32 group;
 };
 
+// Rows of a wgmma's operand in shared memory. They may be read until the product is waited for.
+struct Operand {
+    u32 start, first_line, lines, group;
+};
+
 struct Thread {
     std::vector<Copy> copies;
-    u32 committed_groups, exchanges;
+    std::vector<Operand> operands;
+    u32 committed_groups, committed_products, exchanges;
     bool has_awaited_launches;
 };
 
@@ -33,6 +41,8 @@ struct Thread {
 struct Warp {
     Barrier barrier;
     alignas(16) u8 offers[2][WARP][48];
+    // Of the last mma.
+    alignas(32) float products[16][8];
 };
 
 extern Index threadIdx, blockIdx, blockDim, gridDim;
@@ -45,6 +55,8 @@ extern u8* block_shared;
 // Runs other threads until `*word & mask` is no longer `value`.
 void wait_while(const u32* word, u32 mask, u32 value);
 void wait_at(Barrier& barrier);
+// Whether all others are waiting there.
+[[gnu::always_inline]] inline bool comes_last(const Barrier& barrier) { return barrier.arrived + 1 == barrier.size; }
 
 struct Kernel {
     const char *module, *name;

@@ -15,6 +15,9 @@ use rayon::prelude::*;
 const FLAGS: &str = "-std=c++20 -O2 -march=native -fPIC -fno-strict-aliasing -ffp-contract=off -fcf-protection=none \
     -fno-semantic-interposition -fvisibility-inlines-hidden -fsanitize=alignment -fsanitize-undefined-trap-on-error -w -Ikernels";
 
+/// Makes a kernel tell `races.cpp` of its loads and stores. ThreadSanitizer's own library is not linked.
+const WATCHED: [&str; 2] = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"];
+
 fn files(folder: &str) -> Vec<PathBuf> {
     let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
@@ -46,24 +49,39 @@ fn object(folder: &Path, arguments: &[&str]) -> String {
     cached(folder, compile(&[arguments, &["-E", "-P"]].concat()), &[arguments, &["-c"]].concat())
 }
 
-/// The path of the emulated `libcuda.so`.
-fn build() -> String {
+fn kernel(folder: &Path, module: &str, arguments: &[&str]) -> String {
+    let name = format!("-DMODULE=\"{module}\"");
+    object(folder, &[&WATCHED[..], &["-include", "tests/emulator/intrinsics.h", &name, "-xc++"], arguments].concat())
+}
+
+/// Links what `objects` compiles with the emulated machine, and returns the result's path.
+fn build(options: &[&str], objects: impl FnOnce(&Path) -> Vec<String>) -> String {
     let folder = &Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator");
     fs::create_dir_all(folder).unwrap();
     let lock = fs::File::create(folder.join("lock")).unwrap();
     lock.lock().unwrap();
-    let kernels = files("ptx").into_par_iter().map(|path| {
-        // The first line is `// source.cu -DMACRO=value`.
-        let ptx = fs::read_to_string(&path).unwrap();
-        let module = ptx.lines().next().unwrap().trim_start_matches("// ");
-        let (source, define) = module.split_once(' ').unwrap_or((module, "-ULAYOUT"));
-        let (name, source) = (format!("-DMODULE=\"{module}\""), format!("kernels/{source}"));
-        object(folder, &["-include", "tests/emulator/intrinsics.h", &name, define, "-xc++", &source])
-    });
-    let machine = ["tests/emulator/machine.cpp", "tests/emulator/driver.cpp"].map(|source| object(folder, &[source]));
-    let objects: Vec<_> = kernels.chain(machine).collect();
-    let link = ["-shared", "-Wl,-soname,libcuda.so,-Bsymbolic"].into_iter().chain(objects.iter().map(String::as_str));
-    cached(folder, (), &link.collect::<Vec<_>>())
+    let machine = ["tests/emulator/machine.cpp", "tests/emulator/races.cpp"].map(|source| object(folder, &[source]));
+    let objects = [objects(folder), machine.into()].concat();
+    cached(folder, (), &Vec::from_iter(options.iter().copied().chain(objects.iter().map(String::as_str))))
+}
+
+/// The path of the emulated `libcuda.so`.
+fn driver() -> String {
+    build(&["-shared", "-Wl,-soname,libcuda.so,-Bsymbolic"], |folder| {
+        let kernels = files("ptx").into_par_iter().map(|path| {
+            // The first line is `// source.cu -DMACRO=value`.
+            let ptx = fs::read_to_string(&path).unwrap();
+            let module = ptx.lines().next().unwrap().trim_start_matches("// ");
+            let (source, define) = module.split_once(' ').unwrap_or((module, "-ULAYOUT"));
+            kernel(folder, module, &[define, &format!("kernels/{source}")])
+        });
+        kernels.chain([object(folder, &["tests/emulator/driver.cpp"])]).collect()
+    })
+}
+
+/// The path of the program in `hazards.cpp`.
+pub fn hazards() -> String {
+    build(&[], |folder| vec![kernel(folder, "hazards", &["tests/emulator/hazards.cpp"])])
 }
 
 /// Loads the emulator. From then on, asking the system for `libcuda.so` gives it, even where there is a real one.
@@ -71,5 +89,5 @@ fn build() -> String {
 pub fn install() {
     static LIBRARY: OnceLock<libloading::Library> = OnceLock::new();
     // SAFETY: loading it only fills its own table of kernels.
-    LIBRARY.get_or_init(|| unsafe { libloading::Library::new(build()) }.unwrap());
+    LIBRARY.get_or_init(|| unsafe { libloading::Library::new(driver()) }.unwrap());
 }

@@ -43,6 +43,13 @@ impl Data<'_> {
 
     fn linear(&mut self, format: Format, [count, rows, cols]: [usize; 3]) -> Result<Linear> {
         let matrix = |_| {
+            if let Format::Int4 { group } = format {
+                let scales = self.values(rows * cols / group, 0.4 / (cols as f32).sqrt());
+                let scales =
+                    scales.into_iter().flat_map(|scale| bf16::from_f32(scale + scale.signum() / 1e3).to_le_bytes());
+                let codes = (0..rows * cols / 2).map(|_| self.rng.random::<u8>()).collect();
+                return HostMatrix::new(format, [rows, cols], codes, scales.collect());
+            }
             let values = self.values(rows * cols, 1.7 / (cols as f32).sqrt());
             let (stored, codes) = match format {
                 Format::F32 => (format, values.into_iter().flat_map(f32::to_le_bytes).collect()),
@@ -115,6 +122,22 @@ pub fn exact_products(device: &Device, scale: usize) {
             let weight = data.linear(format, [1, 48, 400 * scale])?.weight;
             cx.matmul(&data.random(&[rows, 400 * scale])?, &weight, None)
         });
+    }
+}
+
+/// Every kind of product, on weights that are multiplied as GGUF blocks when fast and decoded when exact.
+pub fn int4_experts(device: &Device, scale: usize) {
+    for (tokens, group, width) in [(1, 32, 128), (3, 32, 96), (40, 64, 128)] {
+        for tolerance in [FAST, EXACT] {
+            compare(device, &format!("{tokens} tokens in INT4 groups of {group}"), tolerance, |cx, data| {
+                let (format, width) = (Format::Int4 { group }, width * scale);
+                let x = data.random(&[tokens, width])?;
+                let [_, x] = cx.add_norm(&x, &x, 0.5, &data.normalizer(width)?)?;
+                let x = cx.linear(&x, &data.linear(format, [1, width, width])?)?;
+                let experts = data.ids(&[tokens, 2], (0..2 * tokens).map(|edge| edge % 3))?;
+                cx.expert_glu(&x, &experts, &data.random(&[tokens, 2])?, &data.glu(format, [3, width, 64])?)
+            });
+        }
     }
 }
 
