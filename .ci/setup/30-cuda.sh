@@ -6,6 +6,7 @@ if [ ! -x "$TOOLS/cuda/bin/mypy" ]; then
 fi
 LD_LIBRARY_PATH="$(echo "$TOOLS"/cuda/lib/python*/site-packages/nvidia/cuda_nvrtc/lib)" \
     "$BIN/xtask" ptx --check
-"$TOOLS/cuda/bin/ruff" check --no-cache --line-length 120 xtask/gpu
-"$TOOLS/cuda/bin/ruff" format --no-cache --line-length 120 --check xtask/gpu
-"$TOOLS/cuda/bin/mypy" --strict --allow-untyped-decorators --ignore-missing-imports --cache-dir /dev/null xtask/gpu
+"$TOOLS/cuda/bin/ruff" check --no-cache --line-length 120 xtask/gpu xtask/tests
+"$TOOLS/cuda/bin/ruff" format --no-cache --line-length 120 --check xtask/gpu xtask/tests
+"$TOOLS/cuda/bin/mypy" --strict --allow-untyped-decorators --ignore-missing-imports --cache-dir /dev/null xtask/gpu xtask/tests
+PYTHONPATH=xtask/gpu python3 -B xtask/tests/gpu_steps.py

@@ -1,7 +1,8 @@
 //! Packs what a GPU machine needs to verify and time the GPU backends, without Rust or a network.
 
 use std::{
-    fs,
+    fs::{self, DirEntry},
+    io,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -32,16 +33,20 @@ pub struct Options {
     profile: String,
 }
 
-/// Copies the files of a folder, and returns their size.
-fn copy_files(from: &Path, to: &Path) -> Result<u64> {
+/// Copies a folder without Python's caches, and returns its size.
+fn copy_folder(from: &Path, to: &Path) -> Result<u64> {
     fs::create_dir_all(to)?;
-    let entries = fs::read_dir(from).with_context(|| format!("cannot read {}", from.display()))?;
-    let files = entries.filter_map(|entry| Some(entry.ok()?).filter(|entry| entry.path().is_file()));
-    files.map(|file| Ok(fs::copy(file.path(), to.join(file.file_name()))?)).sum()
+    let copy = |entry: io::Result<DirEntry>| match entry? {
+        entry if entry.file_name() == "__pycache__" => Ok(0),
+        entry if entry.path().is_dir() => copy_folder(&entry.path(), &to.join(entry.file_name())),
+        entry => Ok(fs::copy(entry.path(), to.join(entry.file_name()))?),
+    };
+    fs::read_dir(from).with_context(|| format!("cannot read {}", from.display()))?.map(copy).sum()
 }
 
 /// Builds the programs, strips and compresses them into `out`, and returns their size.
 fn add_programs(profile: &str, out: &Path) -> Result<u64> {
+    fs::create_dir_all(out)?;
     let mut build = Command::new(env!("CARGO"));
     build.current_dir(root()).args(["build", "--message-format=json-render-diagnostics", "--profile", profile]);
     // The whole workspace's features, so that what `cargo test --workspace` built is reused.
@@ -70,14 +75,13 @@ fn add_programs(profile: &str, out: &Path) -> Result<u64> {
 }
 
 pub fn run(Options { out, cases, profile }: &Options) -> Result<()> {
-    let mut bytes = copy_files(&root().join("xtask/gpu"), out)? + add_programs(profile, out)?;
-    let fixtures = fs::read_dir(root().join("fixtures"))?.filter_map(|entry| Some(entry.ok()?.path()));
-    let fixtures = fixtures.filter(|folder| folder.join("expected.json").exists()).map(|folder| ("fixture-", folder));
-    for (prefix, case) in fixtures.chain(cases.iter().map(|case| ("", case.clone()))) {
+    let mut bytes = copy_folder(&root().join("xtask/gpu"), out)?;
+    bytes += copy_folder(&root().join("fixtures"), &out.join("fixtures"))?;
+    for case in cases {
         ensure!(case.join("expected.json").exists(), "{} has no expected.json", case.display());
-        let name = case.file_name().unwrap_or_default().display();
-        bytes += copy_files(&case, &out.join(format!("cases/{prefix}{name}")))?;
+        bytes += copy_folder(case, &out.join("cases").join(case.canonicalize()?.file_name().unwrap_or_default()))?;
     }
+    bytes += add_programs(profile, &out.join("programs"))?;
     ensure!(bytes <= MOST_BYTES, "the bundle has {} MiB, and should have at most 60; give fewer cases", bytes >> 20);
     eprintln!("Copy {} ({} MiB) to the GPU machine, and run `python3 run.py` in it.", out.display(), bytes >> 20);
     Ok(())
