@@ -1,6 +1,6 @@
 //! Compiles the CUDA backend's kernels to the PTX that it ships.
 
-use std::fs;
+use std::{collections::HashSet, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cudarc::nvrtc::{self, CompileError, CompileOptions};
@@ -64,15 +64,28 @@ impl Module {
         Ok(ptx)
     }
 
-    /// The file to ship: a line that says what it is from, then the PTX without comments and spacing.
+    /// The file to ship: a line that says what it is from, then the PTX without comments, spacing and unused constants.
     fn shipped(&self) -> Result<String> {
         let ptx = self.compile(&format!("compute_{}", self.targets()[0]))?;
         let origin = ["//", &self.source].into_iter().chain(self.define.as_deref()).collect::<Vec<_>>().join(" ");
         let code =
             ptx.lines().map(str::trim).filter(|line| !line.is_empty() && *line != "//" && !line.starts_with("// "));
+        // NVRTC gives each `constexpr` a variable, so a new one would change every file.
+        let (words, mut seen) = (ptx.split(is_between_names), HashSet::new());
+        let used: HashSet<_> = words.filter(|word| !seen.insert(*word)).collect();
+        let code = code.filter(|line| variable_of(line).is_none_or(|name| used.contains(name)));
         let code = code.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ").replace(", ", ","));
         Ok([origin].into_iter().chain(code).map(|line| line + "\n").collect())
     }
+}
+
+fn is_between_names(letter: char) -> bool {
+    !letter.is_alphanumeric() && !matches!(letter, '_' | '$')
+}
+
+/// The name that a line such as `.global .align 4 .u32 WARP = 32;` defines.
+fn variable_of(line: &str) -> Option<&str> {
+    line.strip_prefix(".global .align ")?.split_whitespace().nth(2)?.split(is_between_names).next()
 }
 
 #[allow(unsafe_code)]
