@@ -10,8 +10,8 @@ use std::{
 
 use bytes::Bytes;
 use memmap2::MmapMut;
-use moe_core::{Bank, Cx, HostMatrix};
-use moe_models::{Error, Extent, Located, Param, Result, WeightSource, model::RoutedExperts, spec::ParamId};
+use moe_core::{Bank, Cx, Error, HostMatrix};
+use moe_models::{At, Extent, Located, Param, Result, WeightSource, model::RoutedExperts, spec::ParamId};
 
 use crate::ranks::end_to_end;
 
@@ -52,15 +52,13 @@ fn read_extents(extents: &[Extent]) -> Result<Vec<Bytes>> {
     let bytes = places.last().map_or(0, |place| place.end);
     // The system aligns whole huge pages. The last one would be partly empty, so it stays in small ones.
     let map = MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE));
-    let mut map = map.map_err(|_| moe_core::Error::OutOfMemory { device: "the host".into(), bytes })?;
+    let mut map = map.map_err(|_| Error::OutOfMemory { device: "the host".into(), bytes })?;
     #[cfg(target_os = "linux")]
     let _ = map.advise_range(memmap2::Advice::HugePage, 0, bytes / HUGE_PAGE * HUGE_PAGE);
     for (extent, place) in extents.iter().zip(&places) {
-        let read = File::open(&extent.file).and_then(|mut file| {
-            file.seek(SeekFrom::Start(extent.range.start))?;
-            file.read_exact(&mut map[place.start..][..len(extent)])
-        });
-        read.map_err(|error| Error::File { path: extent.file.to_path_buf(), problem: error.to_string() })?;
+        let mut file = File::open(&extent.file).at(&extent.file)?;
+        file.seek(SeekFrom::Start(extent.range.start)).at(&extent.file)?;
+        file.read_exact(&mut map[place.start..][..len(extent)]).at(&extent.file)?;
     }
     let all = Bytes::from_owner(map);
     Ok(extents.iter().zip(places).map(|(extent, place)| all.slice(place.start..place.start + len(extent))).collect())

@@ -144,7 +144,7 @@ def models(backend: str, step: Step) -> None:
 # Steps that run together, after their share of the time. On an H100, layers take 60 s and CUDA's models 45 s.
 ROUNDS: list[tuple[float, Steps]] = [
     (
-        130,
+        180,
         {
             "machine": machine,
             "cuda-conformance": partial(tests, "cuda-tests"),
@@ -154,11 +154,11 @@ ROUNDS: list[tuple[float, Steps]] = [
             "vulkan-oracle": partial(oracle, "vulkan"),
         },
     ),
-    (90, {"cuda-layers": layers}),
-    (60, {"cuda-models": partial(models, "cuda")}),
-    (70, {"vulkan-models": partial(models, "vulkan")}),
+    (85, {"cuda-layers": layers}),
+    (55, {"cuda-models": partial(models, "cuda")}),
+    (60, {"vulkan-models": partial(models, "vulkan")}),
     # It is last, so that it gets all the time that the others leave.
-    (220, {"cuda-sanitizer": sanitizer}),
+    (190, {"cuda-sanitizer": sanitizer}),
 ]
 
 
