@@ -13,6 +13,8 @@ const FIRST_PERIOD: usize = 8;
 const LONGEST_PERIOD: usize = 256;
 /// The most that one trial counts for, as a share of the time. More than that is usually another program.
 const LARGEST_GAIN: f64 = 0.1;
+/// A smaller loss is no reason to stop bypassing, which also spares other programs' data.
+const NOISE: f64 = 0.02;
 
 /// One plan's choice.
 pub struct Bypass {
@@ -35,7 +37,7 @@ impl Bypass {
     /// Whether the next replay should bypass.
     pub fn is_on(&self) -> bool {
         let tries_the_other = (BURST + 1..=2 * BURST).contains(&(self.period - self.replays));
-        (self.gain >= 0.0) != tries_the_other
+        (self.gain > -NOISE) != tries_the_other
     }
 
     /// Notes how long that replay took.
@@ -74,6 +76,7 @@ mod tests {
         assert_eq!(bypassing(&mut choice, 936, [100, 93]), 936 - 6 * BURST);
         bypassing(&mut choice, 256, [100, 130]);
         assert_eq!(bypassing(&mut choice, 512, [100, 130]), 2 * BURST);
-        assert_eq!(bypassing(&mut Bypass::default(), 40, [100, 101]), 2 + 2 * BURST);
+        assert_eq!(bypassing(&mut Bypass::default(), 40, [100, 103]), 2 + 2 * BURST);
+        assert_eq!(bypassing(&mut Bypass::default(), 40, [100, 101]), 40 - 2 * BURST);
     }
 }
