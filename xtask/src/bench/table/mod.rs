@@ -24,12 +24,21 @@ pub struct Options {
     folder: Option<PathBuf>,
     #[arg(long, default_value_t = 2)]
     threads: usize,
+    /// Time one side of each row, and not both
+    #[arg(long)]
+    only: Option<Side>,
     /// Make the inputs of the rows and print their names, but time nothing
     #[arg(long)]
     prepare: bool,
     /// Time this moe-cli instead of building one
     #[arg(long)]
     cli: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Side {
+    Moe,
+    Peer,
 }
 
 /// Commands run in folders of their own, so a path becomes absolute. A hub id stays as it is.
@@ -56,7 +65,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let mut failures = 0;
     for row in &rows {
-        match line(&shell, row, options.prepare) {
+        match line(&shell, row, options) {
             Ok(line) => println!("{line}"),
             Err(error) => {
                 eprintln!("{}: {error:#}", row.name);
@@ -69,14 +78,15 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// Times our command and the peer's in alternation.
-fn line(shell: &Shell, row: &Row, only_prepare: bool) -> Result<String> {
+fn line(shell: &Shell, row: &Row, options: &Options) -> Result<String> {
     let mut commands = Vec::new();
-    for command in [Some(&row.run), row.peer.as_ref().map(|peer| &peer.run)].into_iter().flatten() {
-        let lacking = shell.prepare(command)?;
+    for (side, command) in [(Side::Moe, Some(&row.run)), (Side::Peer, row.peer.as_ref().map(|peer| &peer.run))] {
+        let command = command.filter(|_| options.only.is_none_or(|only| only == side));
+        let lacking = command.map_or(Ok(None), |command| shell.prepare(command))?;
         lacking.iter().for_each(|name| eprintln!("{}: a command is left out; it needs --with {name}=PATH", row.name));
-        commands.push(lacking.is_none().then_some(command));
+        commands.push(command.filter(|_| lacking.is_none()));
     }
-    if only_prepare {
+    if options.prepare {
         return Ok(row.name.clone());
     }
     let mut sides = [Vec::new(), Vec::new()];
