@@ -12,6 +12,8 @@ use crate::{
 
 /// Far more than any cache.
 const READ_BYTES: usize = 1 << 30;
+/// The distances that are tried, and whether each bypasses the larger caches.
+const PREFETCHES: [(usize, bool); 4] = [(2 << 10, false), (8 << 10, false), (16 << 10, false), (8 << 10, true)];
 /// Independent sums, enough to hide an instruction's latency.
 const CHAINS: usize = 12;
 const STEPS: usize = 4_000_000;
@@ -45,14 +47,18 @@ impl Limits {
         let mut memory = Aligned::new(READ_BYTES)?;
         memory.fill(1);
         let share = READ_BYTES / threads.max(1);
-        let read_rate = |distance| {
+        let read_rate = |(distance, bypasses)| {
             best_rate(threads, |thread| {
-                with_simd!(isa, |simd| read(simd, &memory[thread * share..][..share], distance))
+                let bytes = &memory[thread * share..][..share];
+                with_simd!(isa, |simd| match bypasses {
+                    true => read(simd, bytes, distance, Level::Bypass),
+                    false => read(simd, bytes, distance, Level::First),
+                })
             })
         };
         let macs = |product| best_rate(threads, |_| with_simd!(isa, |simd| multiply(simd, product)));
         Ok(Self {
-            read_bytes: [2 << 10, 8 << 10, 16 << 10].map(read_rate).into_iter().fold(0.0, f64::max),
+            read_bytes: PREFETCHES.map(read_rate).into_iter().fold(0.0, f64::max),
             f32_macs: macs(Product::F32),
             bf16_macs: with_simd!(isa, |simd| simd.has_bf16_dot()).then(|| macs(Product::Bf16)),
             int8_macs: macs(Product::Int8),
@@ -82,10 +88,10 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
 
 /// Reads `bytes` in order, with a prefetch `distance` bytes ahead.
 #[inline(always)]
-fn read<S: Simd>(simd: S, bytes: &[u8], distance: usize) -> usize {
+fn read<S: Simd>(simd: S, bytes: &[u8], distance: usize, level: Level) -> usize {
     let mut seen = simd.splat_int(0);
     for line in bytes.chunks_exact(LINE) {
-        prefetch(line.as_ptr().wrapping_add(distance), Level::First);
+        prefetch(line.as_ptr().wrapping_add(distance), level);
         // SAFETY: a line holds a vector.
         seen = simd.xor(seen, unsafe { simd.load_int(line.as_ptr()) });
     }
