@@ -90,6 +90,10 @@ pub fn add(suite: &mut Suite) {
             case(suite, "-clamped-with-bias", clamped, Precision::Exact, [tokens, 3], Edges::Unruly);
         }
     }
+    for (precision, tokens) in PRECISIONS.into_iter().flat_map(|precision| [1, 5, 33].map(|tokens| (precision, tokens)))
+    {
+        case(suite, "", Experts::new(Storage::INT4, [3, 128, 96]), precision, [tokens, 2], Edges::Distinct);
+    }
     for storage in [Storage::BF16, Storage::Q4] {
         special_cases(suite, storage);
     }
