@@ -40,6 +40,7 @@ fn shapes_at_the_kernels_edges_match_the_reference() {
     for device in [HOPPER, AMPERE].map(|ordinal| open(ordinal).unwrap()) {
         shapes::ragged_experts(&device, 1);
         shapes::tall_projection(&device, 1);
+        shapes::deep_projection(&device, 1);
         shapes::lone_token(&device, 1);
         shapes::transformer(&device, 1);
         shapes::wide_sampling(&device, 1);

@@ -42,6 +42,11 @@ fn tall_projection() {
 }
 
 #[test]
+fn deep_projection() {
+    on_gpu(|device| shapes::deep_projection(device, SCALE));
+}
+
+#[test]
 fn transformer() {
     on_gpu(|device| shapes::transformer(device, SCALE));
 }

@@ -166,6 +166,15 @@ pub fn tall_projection(device: &Device, scale: usize) {
     });
 }
 
+/// Rows so long that a GEMM fills each stage of its ring again within one task.
+pub fn deep_projection(device: &Device, scale: usize) {
+    for format in [Format::Bf16, Format::Tiled(Bits::Four)] {
+        compare(device, &format!("deep {format} projection"), FAST, |cx, data| {
+            cx.linear(&data.random(&[40, 64 * 11 * scale])?, &data.linear(format, [1, 64, 64 * 11 * scale])?)
+        });
+    }
+}
+
 /// Whole layers as the engine records them, for `[tokens, cached]` of one sequence.
 pub fn transformer(device: &Device, scale: usize) {
     let (bf16, q4) = (Format::Bf16, Format::Tiled(Bits::Four));
