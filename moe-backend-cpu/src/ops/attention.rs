@@ -72,8 +72,10 @@ impl Executor {
             let (first_tile, first, end) = (tiles.len(), rows.start * group, rows.end * group);
             // A head that has many tiles stays in cache for them, and then one tile's scores should too.
             let is_read_once = end - first <= 3 * QUERIES;
+            // Eight queries are quicker as two tiles of four, since a small tile costs almost as much as a full one.
+            let even = (end - first).div_ceil((end - first).div_ceil(QUERIES).max(1)).max(1);
             for head in 0..key_layout.heads {
-                let queries = (first..end).step_by(QUERIES).map(|start| start..end.min(start + QUERIES));
+                let queries = (first..end).step_by(even).map(|start| start..end.min(start + even));
                 tiles.extend(queries.map(|queries| Tile { sequence, head, queries, is_read_once }));
             }
             let size =
