@@ -4,23 +4,19 @@ use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 
-/// Far more than anyone scores.
-const MAX_TEXT_MIB: u64 = 1024;
+/// Far more than any context holds. Texts to score, analyse or train on are streamed, and have no limit.
+const MAX_TEXT_MIB: u64 = 256;
 
 pub fn read_file(path: &Path) -> Result<String> {
-    read_file_up_to(path, MAX_TEXT_MIB)
-}
-
-pub fn read_file_up_to(path: &Path, most_mib: u64) -> Result<String> {
-    let read = || read_text(File::open(path)?, most_mib);
+    let read = || read_text(File::open(path)?);
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Text without what editors and shells add to it: a byte-order mark, carriage returns and the final line break.
-pub fn read_text(source: impl Read, most_mib: u64) -> Result<String> {
+pub fn read_text(source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
-    source.take((most_mib << 20) + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() as u64 <= most_mib << 20, "it is larger than the limit of {most_mib} MiB");
+    source.take((MAX_TEXT_MIB << 20) + 1).read_to_end(&mut bytes)?;
+    anyhow::ensure!(bytes.len() as u64 <= MAX_TEXT_MIB << 20, "it is larger than the limit of {MAX_TEXT_MIB} MiB");
     clean(bytes, true, true)
 }
 

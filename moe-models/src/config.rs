@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, ErrorKind},
+    io::{self, ErrorKind, Read, Seek},
     path::Path,
 };
 
@@ -124,37 +124,43 @@ impl Config {
     }
 }
 
-/// A text file without its byte-order mark, or `None` if there is no such file.
+/// The largest tokenizers have 40 MB.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// A text file without its byte-order mark, or `None` if there is no such file. It may have up to 256 MiB.
 pub fn read_text(path: &Path) -> Result<Option<String>> {
     if path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return Ok(None);
     }
-    let mut text = io::read_to_string(open_plain(path)?).at(path)?;
-    refuse_lfs_pointer(path, text.as_bytes())?;
+    let file = open_plain(path)?;
+    if file.metadata().at(path)?.len() > MAX_TEXT_BYTES {
+        return Err(Error::file(path, format!("is larger than the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    let mut text = io::read_to_string(file).at(path)?;
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }
     Ok(Some(text))
 }
 
-/// Opens a file of a checkpoint. A pipe or a device in its place might never end.
-pub(crate) fn open_plain(path: &Path) -> Result<File> {
-    match path.metadata() {
-        Ok(found) if !found.is_file() => Err(Error::file(path, "is not a plain file")),
-        Err(_) if path.is_symlink() => Err(Error::file(path, "is a link to a file that is gone; get it again")),
-        _ => File::open(path).at(path),
+/// Opens a file of a model, unless something else is in its place: a pipe or a device, which might never end, or a
+/// Git LFS pointer.
+pub fn open_plain(path: &Path) -> Result<File> {
+    const POINTER: &[u8] = b"version https://git-lfs";
+    let (mut file, mut start) = match path.metadata() {
+        Ok(found) if !found.is_file() => return Err(Error::file(path, "is not a plain file")),
+        Err(_) if path.is_symlink() => return Err(Error::file(path, "is a link to a file that is gone; get it again")),
+        _ => (File::open(path).at(path)?, Vec::new()),
+    };
+    (&file).take(POINTER.len() as u64).read_to_end(&mut start).and_then(|_| file.rewind()).at(path)?;
+    if start == POINTER {
+        return Err(Error::file(path, "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"));
     }
+    Ok(file)
 }
 
-/// The same, parsed as JSON.
+/// [`read_text`], parsed as JSON.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let parse = |text: String| serde_json::from_str(&text).map_err(|error| format!("is damaged: {error}")).at(path);
     read_text(path)?.map(parse).transpose()
-}
-
-pub(crate) fn refuse_lfs_pointer(path: &Path, contents: &[u8]) -> Result<()> {
-    if contents.starts_with(b"version https://git-lfs") {
-        return Err(Error::file(path, "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"));
-    }
-    Ok(())
 }

@@ -19,7 +19,7 @@ pub mod spec;
 pub mod text;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Config, read_json, read_text};
+pub use config::{Config, open_plain, read_json, read_text};
 pub use draft::discard_drafts;
 pub use error::{At, Error, Result};
 pub use model::Model;

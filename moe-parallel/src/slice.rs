@@ -47,6 +47,7 @@ pub fn cut(matrix: &HostMatrix, rows: Range<usize>, cols: Range<usize>) -> Resul
 #[cfg(test)]
 mod tests {
     use moe_core::format::{Bits, gguf::Kind};
+    use ndarray::array;
 
     use super::*;
 
@@ -66,5 +67,15 @@ mod tests {
                 assert_eq!(part.decode(), matrix.decode().slice(s![rows, cols]), "{format}");
             }
         }
+    }
+
+    #[test]
+    fn a_cut_keeps_its_part_of_an_adapter() {
+        let change = LowRank { a: array![[1.0, 2.0, 3.0]], b: array![[10.0], [20.0]], scale: 0.5 };
+        let ones = HostMatrix::from_f32(array![[1.0, 1.0, 1.0], [1.0, 1.0, 1.0]].view()).unwrap();
+        assert_eq!(
+            cut(&ones.with_change(Some(change.into())).unwrap(), 1..2, 1..3).unwrap().decode(),
+            array![[21.0, 31.0]]
+        );
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use moe_core::{
-    Cx, HostMatrix, Tensor,
+    Cx, HostMatrix, Meter, Tensor,
     description::{Registry, Strategy},
 };
 use moe_models::{
@@ -67,6 +67,8 @@ impl<'a> Blueprint<'a> {
         };
         // A dense model has nothing for them to change, so a recipe can extend one for a mixture.
         if let Some(moe) = spec.layers.iter().find_map(LayerSpec::moe).filter(|_| wanted != Strategies::default()) {
+            // Nothing may take memory before the run is known to fit.
+            let cx = &Cx::new(Meter::new(cx.backend()));
             let describe = |strategies| {
                 Described::new(cx, strategies, registry.clone(), spec.width, moe)
                     .map_err(|it| Error::in_table("moe", it))

@@ -1,7 +1,7 @@
 //! What a run measures.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::Write,
     path::{Path, PathBuf},
 };
@@ -164,7 +164,7 @@ pub(crate) fn series(records: &[Record], quantity: Quantity) -> Vec<(f64, f64)> 
 /// The records in a run's folder, without a last line that was cut short.
 pub fn read(folder: &Path) -> Result<Vec<Record>> {
     let path = folder.join(FILE);
-    let text = moe_models::read_text(&path)?.unwrap_or_default();
+    let text = if fs::exists(&path).at(&path)? { fs::read_to_string(&path).at(&path)? } else { String::new() };
     Ok(text.lines().map_while(|line| serde_json::from_str(line).ok()).collect())
 }
 

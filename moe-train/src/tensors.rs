@@ -48,7 +48,7 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut file = File::open(path).at(path)?;
+        let mut file = moe_models::open_plain(path)?;
         let mut read = || {
             let mut len = [0; LEN_BYTES as usize];
             file.read_exact(&mut len).ok()?;

@@ -20,8 +20,6 @@ use crate::{
 };
 
 const DEFAULT_MAX_TOKENS: usize = 4096;
-/// Ten million tokens are less.
-const PROMPT_MIB: u64 = 64;
 /// Enclose a message of several lines.
 const QUOTES: &str = r#"""""#;
 /// Linux's terminals drop the rest of a line without a word.
@@ -166,10 +164,8 @@ impl Run {
         let text = match (&self.tokens, &self.prompt, &self.prompt_file) {
             (Some(TokenIds(ids)), ..) => return Ok(Prompt::Tokens(ids.clone())),
             (_, Some(text), _) => text.clone(),
-            (_, _, Some(path)) => input::read_file_up_to(path, PROMPT_MIB)?,
-            _ if !io::stdin().is_terminal() => {
-                input::read_text(io::stdin(), PROMPT_MIB).context("cannot read the piped prompt")?
-            }
+            (_, _, Some(path)) => input::read_file(path)?,
+            _ if !io::stdin().is_terminal() => input::read_text(io::stdin()).context("cannot read the piped prompt")?,
             _ if self.json || self.raw => Err(Usage("--json and --raw need a prompt; give one with -p"))?,
             _ => return Ok(Prompt::Chat),
         };

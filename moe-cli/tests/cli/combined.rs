@@ -6,26 +6,28 @@ use crate::{
     analyze::{failures, run, with_texts},
     fixture,
     memory::smallest,
+    parse,
 };
 
 const ADAPTER: &str = "--adapter @adapters/granitemoeshared";
 const STEP: &str = "--data prose --steps 1 --set data.context=8 --set data.batch=1";
 
 #[test]
-fn an_adapter_on_offloaded_experts_changes_no_bit() {
+fn an_adapter_gives_the_same_bits_offloaded_token_by_token_and_on_two_ranks() {
     let cli = with_texts();
-    for weights in ["stored", "q4"] {
-        let words = format!(
-            "eval granitemoeshared --adapter adapters/granitemoeshared --weights {weights} --backend cpu --tokens 5,9,2,7"
-        );
-        let score = |budget: &str| {
-            let output =
-                cli.command(&format!("{words} --step-tokens 4096 --json --memory {budget}"), &[]).output().unwrap();
-            (String::from_utf8_lossy(&output.stderr).contains("Offloading"), crate::parse(output))
-        };
-        let ((_, roomy), (is_offloaded, tight)) = (score("8G"), score(&smallest(&cli, &words)));
-        assert!(is_offloaded);
-        assert_eq!(tight, roomy);
+    for model in ["granitemoeshared", "granitemoeshared --weights q4", "gguf/granitemoeshared.gguf"] {
+        let words = format!("eval {model} --adapter adapters/granitemoeshared --backend cpu --tokens 5,9,2,7 --json");
+        let score = |more: &str| cli.command(&format!("{words} {more}"), &[]).output().unwrap();
+        let plain = parse(score("--memory 8G"));
+        let tight = score(&format!("--step-tokens 4096 --memory {}", smallest(&cli, &words)));
+        assert!(String::from_utf8_lossy(&tight.stderr).contains("Offloading"));
+        assert_eq!([parse(tight), parse(score("--step-tokens 1"))], [plain.clone(), plain.clone()], "{model}");
+        #[cfg(unix)]
+        if crate::parallel::has_mpi() && model.ends_with("q4") {
+            let mut ranks = cli.launcher("mpirun");
+            ranks.args(["-n", "2", env!("CARGO_BIN_EXE_moe-cli")]).args(words.split(' ')).arg("--expert-parallel");
+            assert_eq!(parse(ranks.output().unwrap()), plain);
+        }
     }
 }
 

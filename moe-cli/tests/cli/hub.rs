@@ -1,7 +1,7 @@
 //! Downloads, from a stand-in for the hub on the loopback interface.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     sync::mpsc::{Receiver, Sender, channel},
     thread,
@@ -34,6 +34,12 @@ fn answer(mut stream: TcpStream, log: &Sender<String>) {
         Err(_) => ("401 Unauthorized\r\nx-error-code: RepoNotFound".into(), Vec::new()),
     };
     write!(stream, "HTTP/1.1 {status}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len()).unwrap();
+    if method == "GET" && file.ends_with("safetensors") && head.iter().any(|line| line.ends_with("Bearer stall")) {
+        stream.write_all(&body[..body.len() / 2]).unwrap();
+        log.send("half".into()).unwrap();
+        // Until the client is gone.
+        return drop(stream.read(&mut [0]));
+    }
     stream.write_all(if method == "HEAD" { &[] } else { &body }).unwrap();
 }
 
@@ -74,4 +80,28 @@ fn a_model_is_downloaded_once_and_then_needs_no_network() {
     insta::assert_snapshot!(
         ["absent", "gated"].map(|name| failure(online(&format!("run test/{name} -p hi")))).join("\n")
     );
+}
+
+#[test]
+fn a_download_that_is_killed_is_never_taken_for_a_model_and_the_next_one_works() {
+    let (cli, (endpoint, requests)) = (Cli::new(), serve());
+    let (words, online) =
+        ("eval test/llama --tokens 5,9 --json", [("HF_ENDPOINT", &*endpoint), ("NO_PROXY", "127.0.0.1")]);
+    let mut command = cli.command(words, &[]);
+    let mut child = command.env_remove("HF_HUB_OFFLINE").envs(online).env("HF_TOKEN", "stall").spawn().unwrap();
+    requests.iter().find(|path| path == "half").unwrap();
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(failure(cli.command(words, &[]).output().unwrap()).contains("is not complete in the hub cache"));
+    assert_eq!(parse(command.env_remove("HF_TOKEN").output().unwrap()), cli.json("eval llama --tokens 5,9", &[]));
+}
+
+#[test]
+fn a_hub_that_cannot_be_reached_is_named() {
+    let (cli, listener) = (Cli::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut command = cli.command("run test/model -p hi", &[]);
+    command.env_remove("HF_HUB_OFFLINE").env("NO_PROXY", "127.0.0.1");
+    command.env("HF_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()));
+    thread::spawn(move || listener.incoming().for_each(drop));
+    let message = failure(command.output().unwrap());
+    assert!(message.starts_with("[1] error: cannot get the model `test/model`: the download failed"), "{message}");
 }

@@ -7,11 +7,11 @@ use std::sync::{
 
 use moe_backend_cpu::Cpu;
 use moe_core::{
-    Backend, Buffer, Cx, Device, NONE, Result, Wrapper,
+    Backend, Buffer, Cx, Device, Meter, NONE, Result, Wrapper,
     balancer::{AuxLoss, LossFree},
 };
-use moe_learn::{Learner, Lora, Method, Rates, Row, Settings};
-use moe_models::{Checkpoint, Copies, RandomWeights};
+use moe_learn::{Footprint, Learner, Lora, Method, Rates, Row, Settings};
+use moe_models::{Checkpoint, Copies, RandomWeights, StandIns};
 
 use crate::{assert_close, cpu, fixture, open, read, rows};
 
@@ -201,4 +201,16 @@ fn bad_settings_and_rows_are_refused_by_name() {
     assert_eq!(refusal(&[4, 260]), "row: token 260 is not among 260");
     assert_eq!(refusal(&[4]), "step: it has no target to learn from");
     assert_eq!(refusal(&[4; 1025]), "row: 1025 tokens are not 1 to 1024, the context");
+}
+
+#[test]
+fn rows_of_ever_new_shapes_take_no_more_memory_than_the_footprint_of_the_largest() {
+    let (meter, checkpoint) = (Meter::new(cpu().backend()), Checkpoint::open_folder(&fixture("mixtral")).unwrap());
+    let mut learner = Learner::new(&Cx::new(meter.clone()), &checkpoint.spec, &StandIns, Settings::default()).unwrap();
+    for len in 2..=40 {
+        learner.step(0, &[rows(&[len, 40])], Rates::uniform(0.0)).unwrap();
+        learner.evaluate(&[rows(&[40, len])]).unwrap();
+    }
+    let Footprint { state, step, .. } = Footprint::new(&cpu(), &checkpoint.spec, Settings::default(), [2, 40]).unwrap();
+    assert!((meter.peak() as f64 / (state + step) as f64 - 1.0).abs() < 0.01, "{} of {}", meter.peak(), state + step);
 }

@@ -12,7 +12,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{
     Error, Extent, Result,
-    config::{open_plain, read_json, refuse_lfs_pointer},
+    config::{open_plain, read_json},
     error::At,
 };
 
@@ -65,7 +65,6 @@ pub fn map_folder(folder: &Path) -> Result<BTreeMap<String, RawTensor>> {
     for name in weight_files(folder)? {
         let path: Arc<Path> = folder.join(name).into();
         let file = Bytes::from_owner(map_file(&path)?);
-        refuse_lfs_pointer(&path, &file)?;
         let (header_len, header) = SafeTensors::read_metadata(&file)
             .map_err(|error| format!("is truncated or damaged ({error}); delete it and get it again"))
             .at(&path)?;

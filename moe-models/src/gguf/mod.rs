@@ -23,7 +23,7 @@ use memmap2::Mmap;
 use tensors::Tensor;
 pub(crate) use tensors::Weights;
 
-use crate::{Config, Error, Result, checkpoint::map_file, config::refuse_lfs_pointer, error::At};
+use crate::{Config, Error, Result, checkpoint::map_file, error::At};
 
 /// A GGUF file, or all parts of a split one, with its headers checked. [`Checkpoint`](crate::Checkpoint) opens these.
 pub struct Gguf {
@@ -72,7 +72,6 @@ impl Gguf {
     fn open_part(path: &Path) -> Result<Self> {
         let map = Arc::new(map_file(path)?);
         let file = Bytes::from_owner(Shared(map.clone()));
-        refuse_lfs_pointer(path, &file)?;
         let (metadata, entries) = header::parse(&file).at(path)?;
         let mut part = Self { paths: vec![path.into()], metadata, tensors: BTreeMap::new() };
         let file: Arc<Path> = path.into();

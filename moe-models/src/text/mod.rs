@@ -142,6 +142,9 @@ impl Tokenizer {
             }
         }
         let rendered = template.render(variables)?;
+        if rendered.is_empty() {
+            return Err(Error::Text("the chat template wrote nothing; give the model plain text, with --raw".into()));
+        }
         self.refuse_huge([&*rendered].into_iter())?;
         let mut ids = Vec::new();
         for (text, spellings) in self.specials.split(&rendered) {

@@ -146,3 +146,10 @@ fn experts_may_be_fused_as_transformers_holds_them() {
         );
     }
 }
+
+#[test]
+fn a_huge_file_in_the_place_of_a_small_one_is_not_read() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(1 << 33).unwrap();
+    assert!(moe_models::read_text(file.path()).unwrap_err().to_string().ends_with("the limit of 256 MiB"));
+}

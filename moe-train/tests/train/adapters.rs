@@ -123,6 +123,10 @@ fn an_adapter_that_would_be_misread_is_refused() {
         try_out("mixtral", "init_lora_weights", "pissa".into(), weights.len()),
         try_out("mixtral", "r", 2.into(), weights.len() - 4),
         try_out("llama", "r", 2.into(), weights.len()),
+        {
+            lab.write("it/adapter_model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+            lab.message(adapted("mixtral", &lab.path("it")))
+        },
     ];
     insta::assert_snapshot!(messages.join("\n"));
 }
