@@ -22,8 +22,8 @@ pub const FUEL: u64 = 5_000_000;
 const MAX_TIME: Duration = Duration::from_secs(10);
 /// The longest real templates have 20 KiB.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
-/// Each may nest the syntax one level deeper, and so does each `elif`.
-const MAX_TAG_TOKENS: usize = 1024;
+/// Each word or sign may nest the syntax one level deeper, unless a comma parts it from the others. So does each `elif`.
+const MAX_CHAIN: usize = 1024;
 const MAX_ELIFS: usize = 512;
 /// Of lists and maps. JSON from a client has at most 128 levels, and the variables are one more.
 const MAX_DEPTH: usize = 160;
@@ -58,7 +58,7 @@ self_cell::self_cell! {
 impl Compiled {
     pub fn of(source: &str, syntax: SyntaxConfig) -> Result<Self, Error> {
         check_source(source, syntax.clone())?;
-        Self::try_new(source.into(), |source| {
+        Self::try_new(without_generation(source, syntax.clone()), |source| {
             let mut generator = CodeGenerator::new(NAME, source);
             generator.compile_stmt(&machinery::parse(source, NAME, syntax)?);
             let (code, blocks) = generator.finish();
@@ -89,18 +89,42 @@ fn check_source(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {
     if source.len() > MAX_SOURCE_BYTES {
         return Err(invalid(format!("it is larger than {} MiB", MAX_SOURCE_BYTES >> 20)));
     }
-    let (mut in_tag, mut elifs) = (0, 0);
+    // For the tag and each open bracket: the tokens of its last item, and of its longest.
+    let (mut levels, mut elifs) = (vec![[0; 2]], 0);
     // The parser has better words for what cannot be read.
     for (token, _) in machinery::tokenize(source, false, syntax).map_while(Result::ok) {
-        in_tag = if matches!(token, Token::BlockStart | Token::VariableStart) { 0 } else { in_tag + 1 };
-        elifs += usize::from(matches!(token, Token::Ident("elif")));
-        if in_tag > MAX_TAG_TOKENS || elifs > MAX_ELIFS {
-            return Err(invalid(format!(
-                "it has a tag of over {MAX_TAG_TOKENS} words and signs, or over {MAX_ELIFS} `elif`"
-            )));
+        let mut tokens = 1;
+        match token {
+            Token::BlockStart | Token::VariableStart => levels = vec![[0; 2]],
+            Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => levels.push([0; 2]),
+            Token::ParenClose | Token::BracketClose | Token::BraceClose if levels.len() > 1 => {
+                tokens += levels.pop().map_or(0, |[_, longest]| longest);
+            }
+            Token::Ident("elif") => elifs += 1,
+            _ => {}
+        }
+        let [last, longest] = levels.last_mut().expect("the tag's level stays");
+        *last = if matches!(token, Token::Comma) { 0 } else { *last + tokens };
+        *longest = (*longest).max(*last);
+        if elifs > MAX_ELIFS || levels.iter().map(|[last, _]| last + 1).sum::<usize>() > MAX_CHAIN {
+            return Err(invalid(format!("it chains over {MAX_CHAIN} words and signs, or has over {MAX_ELIFS} `elif`")));
         }
     }
     Ok(())
+}
+
+/// Transformers adds a `generation` block that marks the assistant's words for training. It writes what `with` does.
+fn without_generation(source: &str, syntax: SyntaxConfig) -> String {
+    let (mut plain, mut copied, mut starts_tag) = (String::new(), 0, false);
+    for (token, span) in machinery::tokenize(source, false, syntax).map_while(Result::ok) {
+        if starts_tag && matches!(token, Token::Ident("generation" | "endgeneration")) {
+            let end = span.end_offset as usize;
+            plain.extend([&source[copied..end - "generation".len()], "with"]);
+            copied = end;
+        }
+        starts_tag = matches!(token, Token::BlockStart);
+    }
+    plain + &source[copied..]
 }
 
 /// The same code, with a check after each instruction that builds a value and before each that keeps one.

@@ -79,7 +79,8 @@ fn a_template_that_fails_or_runs_away_says_so() {
         "{{ [[[0] * 9999] * 9999] * 9999 == [[[0] * 9999] * 9999] * 9999 }}".into(),
         "{{ (['a' * 999999] * 9999) | tojson }}".into(),
         "{{ 'a' * 50000000 }}".into(),
-        format!("{{{{ x{} }}}}", "|abs".repeat(9999)),
+        format!("{{{{ x{} }}}}", "|default(1, 2)".repeat(9999)),
+        format!("{{{{ {}x{} }}}}", "(".repeat(50), ("|abs".repeat(400) + ")").repeat(50)),
         format!("{{% if x %}}{}{{% endif %}}", "{% elif x %}".repeat(9999)),
         " ".repeat(2 << 20),
     ];
@@ -89,7 +90,7 @@ fn a_template_that_fails_or_runs_away_says_so() {
     for step in ["n.a | reverse", "n.a[:]", "n.a + []", "n.a * 1", "n.a | chain([])"] {
         assert_eq!(render(&looped(step, "{{ n.a | list }}"), Value::Null), "[1]", "{step}");
     }
-    let longest = [format!("{{{{ x{} }}}}", "|abs".repeat(510)), format!("{{{{ {}x }}}}", "-".repeat(1020))];
+    let longest = [format!("{{{{ x{} }}}}", "|abs".repeat(508)), format!("{{{{ {}x }}}}", "-".repeat(1016))];
     let branches = format!("{{% if 0 %}}{}{{% else %}}{{{{ x }}}}{{% endif %}}", "{% elif 0 %}".repeat(512));
     assert!(longest.iter().chain([&branches]).all(|source| render(source, json!(7)) == "7"));
 }
@@ -101,6 +102,15 @@ fn the_checks_change_nothing_that_a_template_writes() {
         {% set n.all, n.last = n.all + [v], v %}{{ item(v, end=',') if v > 1 and v < 5 or not v else item(v) }}\
         {% else %}empty{% endfor %}{% set text %}{{ n.all[::-1] | join }}{% endset %}{{ text }} {{ n.last }}";
     assert_eq!(render(source, json!([1, 2, [3, [0]], 6])), "1.(3,(0,))6.6031 6");
+}
+
+#[test]
+fn a_template_may_hold_a_large_table_and_mark_what_the_assistant_generates() {
+    let table: String = (0..2000).map(|key| format!("{key}: 'é{key}', ")).collect();
+    let source = format!(
+        "{{% set generation = {{{table}}} %}}{{%- generation %}}{{{{ generation[x] }}}}{{% endgeneration -%}} !"
+    );
+    assert_eq!(render(&source, json!(1999)), "é1999!");
 }
 
 #[test]
