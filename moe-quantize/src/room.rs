@@ -24,8 +24,8 @@ pub fn to_calibrate(device: &Device, source: &Checkpoint, recipe: Recipe, sequen
     let for_op = |param: Param| {
         let [outputs, inputs] = param.shape.map(|size| size as u64);
         let at_once = rayon::current_num_threads().min(param.count) as u64;
-        // The inputs, and for each Hessian a scaled copy of them, itself and its factor. Experts share a prior.
-        let statistics = FLOAT * inputs * ((1 + at_once) * tokens + (2 * at_once + 1) * inputs);
+        // For each matrix in work: its inputs, their Hessian and its factor. Experts share a prior.
+        let statistics = FLOAT * inputs * (at_once * tokens + (2 * at_once + 1) * inputs);
         let moe = param.id.layer.and_then(|layer| spec.layer(layer).moe()).filter(|_| param.role == Role::Expert);
         // The backend keeps the encoded inputs of an op, and the hidden units of all edges.
         let scratch = 2 * tokens * (inputs + moe.map_or(0, |moe| moe.selection.k as u64 * inputs.min(outputs)));

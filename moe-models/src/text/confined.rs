@@ -6,6 +6,7 @@
 
 use std::{
     collections::BTreeMap,
+    sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -20,7 +21,9 @@ use minijinja::{
 pub const FUEL: u64 = 5_000_000;
 /// For what fuel does not count, such as comparing long texts.
 const MAX_TIME: Duration = Duration::from_secs(10);
-/// The longest real templates have 20 KiB.
+/// A longer wait between two checks counts as this, since the process was probably suspended.
+const LONGEST_STEP: Duration = Duration::from_secs(1);
+/// Chat templates have some tens of kilobytes.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Each word or sign may nest the syntax one level deeper, unless a comma parts it from the others. So does each `elif`.
 const MAX_CHAIN: usize = 1024;
@@ -69,10 +72,14 @@ impl Compiled {
     /// What it writes in `environment`.
     pub fn render<'a>(&'a self, mut environment: Environment<'a>, context: Value) -> Result<String, Error> {
         environment.set_fuel(Some(FUEL));
-        let start = Instant::now();
-        environment.add_test(IS_OBJECT, move |value: &Value| match start.elapsed() < MAX_TIME {
-            true => Ok(value.as_object().is_some()),
-            false => Err(invalid(format!("it did not end within {} s", MAX_TIME.as_secs()))),
+        let clock = Mutex::new((Instant::now(), Duration::ZERO));
+        environment.add_test(IS_OBJECT, move |value: &Value| {
+            let ((last, spent), now) = (&mut *clock.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+            *spent += (now - std::mem::replace(last, now)).min(LONGEST_STEP);
+            if *spent > MAX_TIME {
+                return Err(invalid(format!("it did not end within {} s", MAX_TIME.as_secs())));
+            }
+            Ok(value.as_object().is_some())
         });
         environment.add_filter(CHECKED, |state: &State, value: Value| checked(state, value, 0));
         environment.add_filter(KEPT, |state: &State, value: Value| checked(state, value, 1));
