@@ -184,10 +184,16 @@ fn with_checks<'a>(code: &Instructions<'a>) -> Instructions<'a> {
     new
 }
 
-/// `value`, unless it is past a limit. A lazy list becomes a plain one, since it hides how many others it wraps.
+/// `value`, unless it is past a limit. A lazy list or map becomes a plain one, since it hides how many others it wraps.
 fn checked(state: &State, value: Value, depth: usize) -> Result<Value, Error> {
     Measure { state, items: 0, text_bytes: 0 }.visit(&value, depth)?;
-    Ok(if value.kind() == ValueKind::Iterable { value.try_iter()?.collect::<Vec<_>>().into() } else { value })
+    let Some(object) = value.as_object() else { return Ok(value) };
+    let is_chained = ["::MergeSeq", "::MergeDict"].iter().any(|name| object.type_name().ends_with(name));
+    Ok(match value.kind() {
+        ValueKind::Map if is_chained => Value::from_pairs(object.try_iter_pairs().into_iter().flatten()),
+        kind if is_chained || kind == ValueKind::Iterable => value.try_iter()?.collect::<Vec<_>>().into(),
+        _ => value,
+    })
 }
 
 struct Measure<'a, 'b, 'c> {

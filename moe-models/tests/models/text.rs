@@ -87,7 +87,15 @@ fn a_template_that_fails_or_runs_away_says_so() {
     insta::assert_snapshot!(sources.map(|source| render(&source, Value::Null)).join("\n"));
 
     // What the limits allow fits the stack of a thread.
-    for step in ["n.a | reverse", "n.a[:]", "n.a + []", "n.a * 1", "n.a | chain([])"] {
+    for step in [
+        "n.a | reverse",
+        "n.a[:]",
+        "n.a + []",
+        "n.a * 1",
+        "n.a | chain([])",
+        "n.a | chain(n.a) | unique",
+        "(n.a if i else {1: 0}) | chain(n.a if i else {})",
+    ] {
         assert_eq!(render(&looped(step, "{{ n.a | list }}"), Value::Null), "[1]", "{step}");
     }
     let longest = [format!("{{{{ x{} }}}}", "|abs".repeat(508)), format!("{{{{ {}x }}}}", "-".repeat(1016))];
