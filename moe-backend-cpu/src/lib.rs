@@ -11,6 +11,7 @@ mod bypass;
 mod forecast;
 mod kernel;
 mod limits;
+mod loan;
 mod memory;
 mod ops;
 mod pool;

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use moe_backend_cpu::Cpu;
 use moe_core::{Device, Fabric};
 use moe_engine::{Engine, Runner};
 use moe_models::{Checkpoint, ModelSpec, WeightSource};
@@ -128,7 +129,7 @@ impl Parallel {
         };
         let placement = self.placement.as_ref().map(read).transpose()?.unwrap_or_default();
         let mesh = self.mesh.unwrap_or_default().over(ranks.size())?;
-        let staged = || Arc::new(Staged::new(device.clone(), mpi.clone())) as Arc<dyn Fabric>;
+        let staged = || Arc::new(Staged::new(device.clone(), mpi.clone()).borrowing(Cpu::lend)) as Arc<dyn Fabric>;
         let fabric = backends::direct_fabric(device, ranks, !self.no_nccl)?.unwrap_or_else(staged);
         Ok(Some(Job { ranks: ranks.clone(), fabric, mesh, placement }))
     }

@@ -51,7 +51,7 @@ pub use forecast::{Cluster, Forecast, Holding, StepCost};
 pub use job::Job;
 pub use mesh::{Axes, Mesh, share};
 pub use mpi::Mpi;
-pub use network::{Completion, Messages, Network};
+pub use network::{Completion, Loan, Messages, Network};
 pub use pass::Worker;
 pub use placement::{Deal, Placement, Room};
 pub use ranks::Ranks;

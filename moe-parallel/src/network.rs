@@ -2,18 +2,48 @@
 
 use std::{fmt::Display, ops::Range};
 
-use moe_core::Result;
+use moe_core::{Error, Result};
+
+use crate::ranks::end_to_end;
+
+/// Memory that goes back to its owner when it is dropped.
+pub type Loan = Box<dyn AsMut<[u32]> + Send>;
 
 /// Words, and which of them go to or come from which rank.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Messages {
     /// Their storage.
     pub words: Vec<u32>,
+    /// More of it, whose places follow those of `words`.
+    pub loans: Vec<Loan>,
     /// Each message's other end and place. Messages between two ranks keep their order; empty ones are not sent.
     pub places: Vec<(usize, Range<usize>)>,
 }
 
-/// Waits for an exchange, and gives back the words that were sent and those that were received.
+impl Messages {
+    /// Without loans.
+    pub fn new(words: Vec<u32>, places: Vec<(usize, Range<usize>)>) -> Self {
+        Self { words, loans: Vec::new(), places }
+    }
+
+    /// Each piece of storage, and each message that is not empty as its rank, its piece and its place in that.
+    pub fn locate(&mut self) -> Result<(Vec<&mut [u32]>, Vec<Located>)> {
+        let lent = self.loans.iter_mut().map(|loan| (**loan).as_mut());
+        let pieces: Vec<_> = [&mut self.words[..]].into_iter().chain(lent).collect();
+        let bounds: Vec<_> = end_to_end(pieces.iter().map(|piece| piece.len())).collect();
+        let locate = |(rank, place): &(usize, Range<usize>)| {
+            let piece = bounds.partition_point(|bounds| bounds.end <= place.start);
+            let bounds = bounds.get(piece).filter(|bounds| place.end <= bounds.end);
+            let start = bounds.ok_or_else(|| Error::operands("exchange", "a message does not fit its storage"))?.start;
+            Ok((*rank, piece, place.start - start..place.end - start))
+        };
+        Ok((pieces, self.places.iter().filter(|(_, place)| !place.is_empty()).map(locate).collect::<Result<_>>()?))
+    }
+}
+
+type Located = (usize, usize, Range<usize>);
+
+/// Waits for an exchange, ends its loans, and gives back the `words` that were sent and those that were received.
 pub type Completion = Box<dyn FnOnce() -> Result<[Vec<u32>; 2]> + Send>;
 
 /// The processes of a job. [`Mpi`](crate::Mpi) is the implementation.

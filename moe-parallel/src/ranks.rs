@@ -54,9 +54,9 @@ impl Ranks {
 
     /// Sends each member `words[part(member)]`. Returns what they sent here, end to end; `lens` are their lengths.
     fn all_to_all(&self, words: Vec<u32>, part: impl Fn(usize) -> Range<usize>, lens: &[usize]) -> Result<Vec<u32>> {
-        let out = Messages { words, places: (0..self.size()).map(|to| (self.rank_of(to), part(to))).collect() };
+        let out = Messages::new(words, (0..self.size()).map(|to| (self.rank_of(to), part(to))).collect());
         let places = self.ranks.clone().zip(end_to_end(lens.iter().copied())).collect();
-        let [_, received] = self.network.start(out, Messages { words: vec![0; lens.iter().sum()], places })?()?;
+        let [_, received] = self.network.start(out, Messages::new(vec![0; lens.iter().sum()], places))?()?;
         Ok(received)
     }
 

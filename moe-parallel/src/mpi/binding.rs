@@ -161,25 +161,24 @@ impl Session {
 
     /// Posts the receives of `into`, then the sends of `out`.
     pub fn post(&self, tag: c_int, out: Messages, into: Messages) -> Result<Posted> {
-        let fits = |messages: &Messages| {
-            messages.places.iter().all(|(rank, place)| *rank < self.hosts.len() && place.end <= messages.words.len())
-        };
+        let fits = |messages: &Messages| messages.places.iter().all(|(rank, _)| *rank < self.hosts.len());
         let mut filled: Vec<_> = into.places.iter().map(|(_, place)| place).filter(|place| !place.is_empty()).collect();
         filled.sort_by_key(|place| place.start);
         let are_apart = filled.is_sorted_by(|first, second| first.end <= second.start);
         if !(fits(&out) && fits(&into) && are_apart) {
             return Err(Error::operands("exchange", "a message has no such rank, or no room of its own"));
         }
-        let mut posted = Posted { words: [out.words, into.words], requests: Vec::new() };
+        let mut posted = Posted { messages: [out, into], requests: Vec::new() };
         self.with(|mpi| {
-            for (side, places, call) in [(1, into.places, mpi.receive), (0, out.places, mpi.send)] {
-                let words = posted.words[side].as_mut_ptr();
-                for (rank, place) in places {
+            for (side, call) in [(1, mpi.receive), (0, mpi.send)] {
+                let (pieces, places) = posted.messages[side].locate()?;
+                let pieces: Vec<_> = pieces.into_iter().map(<[u32]>::as_mut_ptr).collect();
+                for (rank, piece, place) in places {
                     for start in place.clone().step_by(MAX_WORDS) {
                         let (mut handle, len) = (null_mut(), MAX_WORDS.min(place.end - start) as c_int);
                         // SAFETY: the range is checked, and `Posted` keeps the words until every request has ended.
                         let code = unsafe {
-                            call(words.add(start), len, mpi.word, rank as c_int, tag, mpi.world, &mut handle)
+                            call(pieces[piece].add(start), len, mpi.word, rank as c_int, tag, mpi.world, &mut handle)
                         };
                         mpi.check(|| format!("reach rank {rank}"), code)?;
                         posted.requests.push(Request { handle, rank, expected: (side == 1).then_some(len) });
@@ -193,7 +192,7 @@ impl Session {
 
     /// Lets MPI make progress, and returns the words that were sent and received once all requests have ended.
     pub fn poll(&self, posted: &mut Posted) -> Result<Option<[Vec<u32>; 2]>> {
-        Ok(self.has_ended(posted)?.then(|| std::mem::take(&mut posted.words)))
+        Ok(self.has_ended(posted)?.then(|| std::mem::take(&mut posted.messages).map(|messages| messages.words)))
     }
 
     /// The same, but it leaves the words where they are.
@@ -246,7 +245,7 @@ struct Request {
 
 /// Messages that are under way, and the memory that MPI uses for them.
 pub struct Posted {
-    words: [Vec<u32>; 2],
+    messages: [Messages; 2],
     requests: Vec<Request>,
 }
 
@@ -257,7 +256,7 @@ impl Drop for Posted {
     fn drop(&mut self) {
         if !self.requests.is_empty() {
             // MPI may still use them.
-            std::mem::forget(std::mem::take(&mut self.words));
+            std::mem::forget(std::mem::take(&mut self.messages));
         }
     }
 }

@@ -48,7 +48,7 @@ impl Mpi {
         if let Some(watch) = lock(&self.watch).take() {
             // Ranks watch each other until the slowest is done.
             let others = || (0..self.size()).map(|rank| (rank, rank..rank + 1)).collect();
-            let [out, into] = [(); 2].map(|()| Messages { words: vec![0; self.size()], places: others() });
+            let [out, into] = [(); 2].map(|()| Messages::new(vec![0; self.size()], others()));
             self.start(out, into)?()?;
             watch.stop();
         }

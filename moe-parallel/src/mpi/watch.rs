@@ -45,7 +45,7 @@ impl Watch {
 fn watch(session: &Session, timeout: Duration, stopped: &Receiver<()>) -> Result<()> {
     let size = session.hosts.len();
     let [previous, next] = [size - 1, 1].map(|step| (session.rank + step) % size);
-    let beat = |rank, word| Messages { words: vec![word], places: vec![(rank, 0..1)] };
+    let beat = |rank, word| Messages::new(vec![word], vec![(rank, 0..1)]);
     let listen = || session.post(BEAT_TAG, Messages::default(), beat(previous, ALIVE));
     let (mut hearing, mut saying, mut last_said) = (Some(listen()?), None, ALIVE);
     // Counted in ticks and not by the clock, so that a job that is suspended as a whole can go on.

@@ -20,7 +20,7 @@ impl SharedCache {
         Self { inner: Cx::new(inner), team, rows }
     }
 
-    /// Stores this member's rows while they travel to the others, and then theirs.
+    /// Stores this member's rows, exchanges them with the others, and stores theirs.
     fn store(&self, stores: &[CheckedOp]) -> Result<()> {
         let (Team { ranks, fabric }, cx) = (&self.team, &self.inner);
         let others = || (0..ranks.size()).filter(|&member| member != ranks.me());
@@ -43,9 +43,8 @@ impl SharedCache {
             last_slots = Some(own.slots.buffer_id());
             theirs.push(Store { x: share(&own.x, DType::F32)?, slots, ..own.clone() });
         }
-        let arrive = fabric.start(&sends, &receives)?;
         stores.iter().try_for_each(|own| cx.backend().run(own))?;
-        arrive()?;
+        fabric.exchange(&sends, &receives)?;
         theirs.into_iter().try_for_each(|store| cx.issue(store))
     }
 }

@@ -43,15 +43,17 @@ impl Network for Channels {
         "here"
     }
 
-    fn start(&self, out: Messages, mut into: Messages) -> Result<Completion> {
-        let gone = |rank| Error::Device(format!("rank {rank} does not answer"));
-        for (rank, place) in out.places.into_iter().filter(|(_, place)| !place.is_empty()) {
-            self.to[rank].send(out.words[place].into()).map_err(|_| gone(rank))?;
+    fn start(&self, mut out: Messages, mut into: Messages) -> Result<Completion> {
+        let (gone, (pieces, places)) = (|rank| Error::Device(format!("rank {rank} does not answer")), out.locate()?);
+        for (rank, piece, place) in places {
+            self.to[rank].send(pieces[piece][place].into()).map_err(|_| gone(rank))?;
         }
         let from = self.from.clone();
         Ok(Box::new(move || {
-            for (rank, place) in into.places.into_iter().filter(|(_, place)| !place.is_empty()) {
-                into.words[place]
+            // Loans last until the end, as with MPI.
+            let (out, (mut pieces, places)) = (out, into.locate()?);
+            for (rank, piece, place) in places {
+                pieces[piece][place]
                     .copy_from_slice(&from.lock().unwrap()[rank].recv_timeout(DEADLINE).map_err(|_| gone(rank))?);
             }
             Ok([out.words, into.words])

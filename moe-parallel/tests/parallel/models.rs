@@ -59,7 +59,9 @@ impl Case {
     /// What `work` returns on rank 0.
     fn lead<T: Send>(&self, work: impl Fn(Runner) -> T + Sync) -> Result<T, String> {
         let results = on_ranks(self.mesh.ranks(), |ranks, device| {
-            let inner = Staged::new(device.clone(), ranks.network().clone());
+            // Every other rank copies its tensors, as one with a GPU does.
+            let lend = if ranks.me() % 2 == 0 { Cpu::lend } else { |_: &_| None };
+            let inner = Staged::new(device.clone(), ranks.network().clone()).borrowing(lend);
             let fabric = Arc::new(Counted { inner, rank: ranks.me(), bytes: self.sent.clone() });
             self.start(ranks, device, fabric).map(|runner| runner.map(&work)).map_err(|error| error.to_string())
         });

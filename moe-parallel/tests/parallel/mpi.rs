@@ -18,8 +18,7 @@ const DEADLINE: Duration = Duration::from_secs(20);
 /// Rank 0 sends, and makes no further call until rank 1 has it all.
 fn take_part(receipt: &Path) {
     let mpi = Mpi::join(3 * DEADLINE).unwrap();
-    let message =
-        Messages { words: vec![7 * (1 - mpi.rank() as u32); WORDS], places: vec![(1 - mpi.rank(), 0..WORDS)] };
+    let message = Messages::new(vec![7 * (1 - mpi.rank() as u32); WORDS], vec![(1 - mpi.rank(), 0..WORDS)]);
     if mpi.rank() == 0 {
         let (start, completion) = (Instant::now(), mpi.start(message, Messages::default()).unwrap());
         while !receipt.exists() {

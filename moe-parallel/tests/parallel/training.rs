@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use moe_autodiff::{Keep, Tape};
+use moe_backend_cpu::Cpu;
 use moe_core::{Balancer, Cx, Device, MoeLayer, Tokens, balancer::AuxLoss, router::TopK};
 use moe_learn::{Alone, Learner, Rates, Row, Settings, Team};
 use moe_models::{Checkpoint, spec::Described};
@@ -15,7 +16,7 @@ use crate::{dispatch::Rank, fixture, on_ranks};
 const TOLERANCE: f64 = 1e-4;
 
 fn team(ranks: &Ranks, device: &Device) -> Arc<dyn Team> {
-    let fabric = Arc::new(Staged::new(device.clone(), ranks.network().clone()));
+    let fabric = Arc::new(Staged::new(device.clone(), ranks.network().clone()).borrowing(Cpu::lend));
     let mesh = Axes::default().over(ranks.size()).unwrap();
     Arc::new(Learners::new(Job { ranks: ranks.clone(), fabric, mesh, placement: Default::default() }))
 }

@@ -1,0 +1,46 @@
+//! Handing a tensor's memory to a library that works on it in the background.
+
+use std::{mem, sync::PoisonError};
+
+use moe_core::Tensor;
+
+use crate::{
+    Cpu,
+    memory::{Aligned, Buffer},
+};
+
+struct Loan {
+    tensor: Tensor,
+    memory: Aligned,
+}
+
+impl Loan {
+    fn swap(&mut self) -> Option<()> {
+        let mut home = self.tensor.buffer::<Buffer>().ok()?.write().unwrap_or_else(PoisonError::into_inner);
+        mem::swap(&mut *home, &mut self.memory);
+        Some(())
+    }
+}
+
+impl AsMut<[u32]> for Loan {
+    fn as_mut(&mut self) -> &mut [u32] {
+        bytemuck::cast_slice_mut(&mut self.memory)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.swap();
+    }
+}
+
+impl Cpu {
+    /// Takes the memory out of a tensor of activations or indices, and puts it back when the result is dropped.
+    ///
+    /// No op may use the tensor meanwhile. It gives `None` for another backend's tensor, and for one that is lent.
+    pub fn lend(tensor: &Tensor) -> Option<Box<dyn AsMut<[u32]> + Send>> {
+        let mut loan = Loan { tensor: tensor.clone(), memory: Aligned::default() };
+        loan.swap()?;
+        (loan.memory.len() == size_of::<u32>() * tensor.len()).then(|| Box::new(loan) as _)
+    }
+}
