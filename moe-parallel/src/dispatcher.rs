@@ -20,7 +20,7 @@ use moe_core::{
 use crate::{Deal, Ranks, crossing::Crossing, placement::Homes, ranks::end_to_end};
 
 /// With this many rows for each bit of a weight, an expert's products hide the reading of it. That is the ridge of a
-/// roofline of 500 TFLOP/s and 2500 GB/s. On Zen 5, halving 128 rows costs Granite nothing in q4 and a tenth in bf16.
+/// roofline of 500 TFLOP/s and 2500 GB/s. On Zen 5, halving 128 rows costs Granite 2% in q4 and 10% in bf16.
 const ROWS_PER_BIT: usize = 12;
 
 /// The ranks that hold the experts of the same layers, and what joins their devices.
