@@ -1,8 +1,8 @@
 //! The dispatcher that brings tokens to experts on other ranks.
 //!
 //! 1. The ranks tell each other their tokens' edges, from which each knows how many rows it gets from whom.
-//! 2. A token is sent once to each rank that holds any of its experts, with its edges' weights. Meanwhile each rank runs
-//!    its experts on its own tokens, [if that pays](AllToAll::starts_at_home).
+//! 2. A token is sent once to each rank that holds any of its experts, with its edges' weights. Meanwhile each rank
+//!    runs its experts on its own tokens, if that pays.
 //! 3. Each rank runs its experts on all that has arrived, in one [`Expert::mix`](moe_core::Expert::mix).
 //! 4. The weighted sums go back while the shared experts run, and are added in order of rank.
 //!

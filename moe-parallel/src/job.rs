@@ -67,7 +67,7 @@ impl Job {
         Team { ranks: self.ranks.only(self.ranks_of(self.place()[0])), fabric: self.fabric.clone() }
     }
 
-    /// Deals [by their gates](Placement::by_gates) the layers that its placement does not list. Every rank must call it.
+    /// Deals [by their gates](Placement::by_gates) the layers that its placement lacks. Every rank must call it.
     pub fn place_by_gates(&mut self, spec: &ModelSpec, source: &dyn WeightSource) -> Result<()> {
         // Each layer is dealt by one rank, so that machines which round differently cannot disagree.
         let mine = (self.ranks.me()..spec.layers.len()).step_by(self.ranks.size());

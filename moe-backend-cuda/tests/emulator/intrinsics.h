@@ -202,7 +202,8 @@ UNWATCHED void multiply_fragments(Offers<Fragments> of) {
     for (u32 row = 0; row < 16; row++) {
         Row sums[4] = {};
 #pragma GCC unroll 16
-        for (u32 i = 0; i < 16; i++) sums[i % 4] += of(row % 8 * 4 + i / 4).rows[row / 8][i % 4] * columns[i / 4][i % 4];
+        for (u32 i = 0; i < 16; i++)
+            sums[i % 4] += of(row % 8 * 4 + i / 4).rows[row / 8][i % 4] * columns[i / 4][i % 4];
         *reinterpret_cast<Row*>(this_warp->products[row]) = sums[0] + sums[1] + sums[2] + sums[3];
     }
 }

@@ -58,7 +58,8 @@ Time tick() {
 
 void join(Time* __restrict into, const Time* __restrict from) {
     for (u32 first = 0; first < blockDim.x; first += WARP)
-        for (size_t lane = 0; lane < WARP; lane++) into[first + lane] = std::max(into[first + lane], from[first + lane]);
+        for (size_t lane = 0; lane < WARP; lane++)
+            into[first + lane] = std::max(into[first + lane], from[first + lane]);
 }
 
 inline bool is_earlier(const Access& access) {
@@ -79,7 +80,8 @@ inline bool is_earlier(const Access& access) {
 
 template <Use USE> [[gnu::noinline]] void note_in(Region& region, size_t start, size_t bytes) {
     for (size_t at = start, end = std::min(start + bytes, region.bytes); at < end; at = at / 4 * 4 + 4) {
-        Access access = {now, (unsigned short)threadIdx.x, u8(((1 << std::min<size_t>(end - at, 4)) - 1) << at % 4 & 15), USE};
+        u8 touched = ((1 << std::min<size_t>(end - at, 4)) - 1) << at % 4 & 15;
+        Access access = {now, (unsigned short)threadIdx.x, touched, USE};
         auto& [write, reads] = region.words[at / 4];
         auto check = [&](const Access& other) {
             if (!is_earlier(other) && other.bytes & access.bytes) report(region, at / 4, other, access);
