@@ -86,9 +86,7 @@ def sanitizer(step: Step) -> None:
 
     def check(name: str) -> list[str]:
         tool, test, *variables = name.split()
-        # Racecheck does not see that one lane can arrive for its warp, so here its summary is only recorded.
-        status = "0" if name == "racecheck lone_token" else "9"
-        options = "--tool", tool, "--error-exitcode", status, "--show-backtrace", "no", "--print-limit", "5"
+        options = "--tool", tool, "--error-exitcode", "9", "--show-backtrace", "no", "--print-limit", "5"
         environment = dict(variable.split("=") for variable in variables)
         found = results(step.output(program, *options, "./cuda-tests", "--show-output", "--exact", test, **environment))
         if not any("ok. 1 passed" in line for line in found):
