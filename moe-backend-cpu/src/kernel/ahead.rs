@@ -60,15 +60,23 @@ pub struct Onward {
     pub pass: usize,
     pub passes: usize,
     pub bypasses: bool,
+    /// Whether slabs are likely to be in a cache already, as in prefill.
+    pub is_cached: bool,
 }
 
 impl Onward {
+    /// A prefetch of the next slab that never [turns](Ahead::turn), and so costs a busy tile the least.
+    #[inline(always)]
+    pub fn plainly(self) -> Ahead {
+        Ahead::new(&[], self.next, 0, LINE, false)
+    }
+
     /// The prefetch for a tile that reads all of `slab`, in the order of its addresses or not.
     #[inline(always)]
     pub fn through(self, slab: &[u8], is_in_order: bool) -> Ahead {
         /// Two such slabs fit in any first-level cache, so they need no other.
         const SMALL_SLAB: usize = 16 << 10;
-        let Self { next, pass, passes, bypasses } = self;
+        let Self { next, pass, passes, bypasses, is_cached: _ } = self;
         if passes == 1 && is_in_order {
             return Ahead::new(slab, next, STREAM_LEAD.min(slab.len()), LINE, bypasses);
         }

@@ -190,7 +190,7 @@ fn attend_with<S: Simd>(
             CacheRole::Values if page < pages.end => tile.values.address(first_page + page),
             _ => after,
         };
-        Onward { next, pass, passes, bypasses: first.bypasses && !is_latent }
+        Onward { next, pass, passes, bypasses: first.bypasses && !is_latent, is_cached: tiles.len() == 1 }
     };
     for page in pages.clone() {
         for (index, (tile, Scores(scores))) in tiles.iter().zip(&mut *scratch.scores).enumerate() {

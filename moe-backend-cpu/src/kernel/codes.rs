@@ -72,31 +72,33 @@ impl Product<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match count {
-                1 => enabled!(simd, self.by_columns::<S, BYTES, 1>(simd)),
-                2 => enabled!(simd, self.by_columns::<S, BYTES, 2>(simd)),
-                3 => enabled!(simd, self.by_columns::<S, BYTES, 3>(simd)),
-                4 => enabled!(simd, self.by_columns::<S, BYTES, 4>(simd)),
-                5 => enabled!(simd, self.by_columns::<S, BYTES, 5>(simd)),
-                _ => enabled!(simd, self.by_columns::<S, BYTES, QUERIES>(simd)),
+                1 => enabled!(simd, self.by_columns::<S, BYTES, 1, true>(simd)),
+                2 => enabled!(simd, self.by_columns::<S, BYTES, 2, true>(simd)),
+                3 => enabled!(simd, self.by_columns::<S, BYTES, 3, true>(simd)),
+                4 => enabled!(simd, self.by_columns::<S, BYTES, 4, true>(simd)),
+                5 => enabled!(simd, self.by_columns::<S, BYTES, 5, true>(simd)),
+                _ if self.onward.is_cached => enabled!(simd, self.by_columns::<S, BYTES, QUERIES, false>(simd)),
+                _ => enabled!(simd, self.by_columns::<S, BYTES, QUERIES, true>(simd)),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn by_columns<S: Simd, const BYTES: usize, const M: usize>(&self, simd: S) {
+    unsafe fn by_columns<S: Simd, const BYTES: usize, const M: usize, const STREAMS: bool>(&self, simd: S) {
         let vectors = if const { 4 * M + 4 < S::REGISTERS } { 4 } else { 2 };
         let bytes = &self.b.bytes[..self.b.rows * self.b.cols * BYTES];
-        let (mut col, mut ahead) = (0, self.onward.through(bytes, self.b.cols <= vectors * S::LANES));
+        let (mut col, is_in_order) = (0, self.b.cols <= vectors * S::LANES);
+        let mut ahead = if STREAMS { self.onward.through(bytes, is_in_order) } else { self.onward.plainly() };
         while col < self.b.cols {
             let left = (self.b.cols - col) / S::LANES;
             // SAFETY: the caller's promise, and the tile is no wider than what is left.
             col += unsafe {
                 if vectors == 4 && left >= 4 {
-                    self.tile::<S, BYTES, M, 4>(simd, col, &mut ahead)
+                    self.tile::<S, BYTES, M, 4, STREAMS>(simd, col, &mut ahead)
                 } else if const { S::LANES < MAX_LANES } {
-                    self.tile::<S, BYTES, M, 2>(simd, col, &mut ahead)
+                    self.tile::<S, BYTES, M, 2, STREAMS>(simd, col, &mut ahead)
                 } else {
-                    self.tile::<S, BYTES, M, 1>(simd, col, &mut ahead)
+                    self.tile::<S, BYTES, M, 1, STREAMS>(simd, col, &mut ahead)
                 }
             };
         }
@@ -104,7 +106,7 @@ impl Product<'_> {
 
     /// Computes `N` vectors of columns from `col`, and returns how many columns that is.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const BYTES: usize, const M: usize, const N: usize>(
+    unsafe fn tile<S: Simd, const BYTES: usize, const M: usize, const N: usize, const STREAMS: bool>(
         &self,
         simd: S,
         col: usize,
@@ -125,7 +127,9 @@ impl Product<'_> {
             for row in 0..self.b.rows {
                 if row.is_multiple_of(LINE.div_ceil(tile_bytes)) {
                     ahead.advance(tile_bytes.div_ceil(LINE), Level::First);
-                    ahead.turn(tile_bytes.div_ceil(LINE));
+                    if STREAMS {
+                        ahead.turn(tile_bytes.div_ceil(LINE));
+                    }
                 }
                 let mut vectors = [simd.splat(0.0); N];
                 for (n, vector) in vectors.iter_mut().enumerate() {

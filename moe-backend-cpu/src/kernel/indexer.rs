@@ -22,7 +22,7 @@ pub fn scores<S: Simd>(
     let (mut scores, mut products) = ([0.0; PAGE_TOKENS], [[0.0; PAGE_TOKENS]; QUERIES]);
     let keys = Codes { kind: layout.kind, bytes: slab, rows: layout.width, cols: PAGE_TOKENS };
     for (pass, (q, some)) in q.chunks(QUERIES * layout.width).zip(weights.chunks(QUERIES)).enumerate() {
-        let onward = Onward { next, pass, passes: weights.len().div_ceil(QUERIES), bypasses: false };
+        let onward = Onward { next, pass, passes: weights.len().div_ceil(QUERIES), bypasses: false, is_cached: false };
         let out = Strided(products.as_flattened_mut(), PAGE_TOKENS);
         multiply(simd, some.len(), Strided(q, layout.width), keys, onward, Start::Zero, out);
         for (products, weight) in products.iter().zip(some) {

@@ -75,32 +75,44 @@ impl Encoding {
 
     /// Encodes `values`, padded with zeros to whole blocks, at the start of `out`.
     pub fn encode(self, isa: Isa, values: &[f32], out: &mut [u8]) {
-        with_simd!(isa, |simd| {
-            let mut padded;
-            for (values, out) in values.chunks(BLOCK).zip(out.chunks_exact_mut(self.block_bytes())) {
-                let block = match values.try_into() {
-                    Ok(whole) => whole,
-                    Err(_) => {
-                        padded = [0.0; BLOCK];
-                        padded[..values.len()].copy_from_slice(values);
-                        &padded
-                    }
-                };
-                self.encode_block(simd, block, out);
-            }
-        });
+        let ((whole, rest), block_bytes) = (values.as_chunks(), self.block_bytes());
+        let (out, last) = out.split_at_mut(whole.len() * block_bytes);
+        self.encode_blocks(isa, whole, out);
+        if !rest.is_empty() {
+            let mut padded = [0.0; BLOCK];
+            padded[..rest.len()].copy_from_slice(rest);
+            self.encode_blocks(isa, &[padded], last);
+        }
     }
 
     #[inline(always)]
-    fn encode_block<S: Simd>(self, simd: S, block: &Block, out: &mut [u8]) {
+    fn encode_blocks(self, isa: Isa, blocks: &[Block], out: &mut [u8]) {
+        // Each encoding has a function of its own, since one that held them all would spill its vectors.
+        macro_rules! each {
+            ($bytes:expr, |$simd:ident, $block:ident, $out:ident| $encode:expr) => {
+                with_simd!(isa, |$simd| for (index, $block) in blocks.iter().enumerate() {
+                    let $out = &mut out[index * $bytes..][..$bytes];
+                    $encode;
+                })
+            };
+        }
+        const QUANTIZED: usize = size_of::<Quantized>();
         match self {
-            Self::F32 => *from_bytes_mut(out) = *block,
-            Self::Bf16 => round(block, out),
-            Self::Dealt(BLOCK) => round(&deal::<BLOCK>(block), out),
-            Self::Dealt(_) => round(&deal::<{ BLOCK / 2 }>(block), out),
-            Self::Int8(bits) => quantize(simd, block, bits, S::BYTE_DOT, from_bytes_mut(out)),
-            Self::WholeInt8 => quantize(simd, block, Bits::Eight, ByteDot::Signed, from_bytes_mut(out)),
-            Self::Grouped(kind) => gguf::encode(simd, kind, block, out),
+            Self::F32 => each!(4 * BLOCK, |_simd, block, out| *from_bytes_mut(out) = *block),
+            Self::Bf16 => each!(2 * BLOCK, |_simd, block, out| round(block, out)),
+            Self::Dealt(BLOCK) => each!(2 * BLOCK, |_simd, block, out| round(&deal::<BLOCK>(block), out)),
+            Self::Dealt(_) => each!(2 * BLOCK, |_simd, block, out| round(&deal::<{ BLOCK / 2 }>(block), out)),
+            Self::Int8(bits) => {
+                let zero = bits.zero();
+                each!(QUANTIZED, |simd, block, out| quantize(simd, block, (bits, zero), simd.byte_dot(), out))
+            }
+            Self::WholeInt8 => {
+                each!(QUANTIZED, |simd, block, out| quantize(simd, block, (Bits::Eight, 0), ByteDot::Signed, out))
+            }
+            Self::Grouped(kind) => {
+                let bytes = gguf::encoded_len(kind);
+                each!(bytes, |simd, block, out| gguf::encode(simd, kind, block, out))
+            }
         }
     }
 }
@@ -115,8 +127,12 @@ fn round(block: &Block, out: &mut [u8]) {
 #[inline(always)]
 fn deal<const RUN: usize>(block: &Block) -> Block {
     let mut dealt = [0.0; BLOCK];
-    for from in 0..BLOCK {
-        dealt[from - from % RUN + from % 4 * (RUN / 4) + from % RUN / 4] = block[from];
+    for (dealt, run) in dealt.chunks_exact_mut(RUN).zip(block.chunks_exact(RUN)) {
+        for (turn, four) in run.as_chunks::<4>().0.iter().enumerate() {
+            for hand in 0..4 {
+                dealt[hand * (RUN / 4) + turn] = four[hand];
+            }
+        }
     }
     dealt
 }
@@ -163,8 +179,10 @@ fn rotate<S: Simd>(simd: S, block: &Block) -> [S::F; MAX_VECTORS] {
     vectors
 }
 
+/// For weights of these `bits`, whose code for zero is `zero`.
 #[inline(always)]
-fn quantize<S: Simd>(simd: S, block: &Block, bits: Bits, dot: ByteDot, out: &mut Quantized) {
+fn quantize<S: Simd>(simd: S, block: &Block, (bits, zero): (Bits, i32), dot: ByteDot, out: &mut [u8]) {
+    let out: &mut Quantized = from_bytes_mut(out);
     let vectors = &rotate(simd, block)[..BLOCK / S::LANES];
     let mut peak = simd.splat(0.0);
     for &vector in vectors {
@@ -187,10 +205,12 @@ fn quantize<S: Simd>(simd: S, block: &Block, bits: Bits, dot: ByteDot, out: &mut
     }
     // The first and the second pair of every four inputs, which a narrow product sums apart.
     let sums = simd.lanes(math::sum_across(simd, sums, [8, 4, 1]));
-    let [first, second] = [sums[0] as i32 * -bits.zero(), sums[2] as i32 * -bits.zero()];
+    // They are whole numbers, and a cast would check their range.
+    let whole = |sum: f32| (sum + math::ROUNDER).to_bits().wrapping_sub(math::ROUNDER.to_bits()).cast_signed();
+    let [first, second] = [whole(sums[0]).wrapping_mul(-zero), whole(sums[2]).wrapping_mul(-zero)];
     out.seed = match (dot, bits) {
         (ByteDot::Narrow, Bits::Four) => (first & 0xffff) | (second << 16),
         (ByteDot::Signed, Bits::Eight) => 0,
-        _ => first + second,
+        _ => first.wrapping_add(second),
     };
 }

@@ -85,29 +85,41 @@ impl Scores<'_> {
         let holds = self.queries.len() >= out.len() * self.width && self.slab.len() >= 2 * self.width * PAGE_TOKENS;
         assert!(fits(self.width) && holds && (1..=QUERIES).contains(&out.len()), "operands hold their shapes");
         match out.len() {
-            1 => enabled!(simd, self.by_columns::<S, 1>(simd, out, page)),
-            2 => enabled!(simd, self.by_columns::<S, 2>(simd, out, page)),
-            3 => enabled!(simd, self.by_columns::<S, 3>(simd, out, page)),
-            4 => enabled!(simd, self.by_columns::<S, 4>(simd, out, page)),
-            5 => enabled!(simd, self.by_columns::<S, 5>(simd, out, page)),
-            _ => enabled!(simd, self.by_columns::<S, QUERIES>(simd, out, page)),
+            1 => enabled!(simd, self.by_columns::<S, 1, true>(simd, out, page)),
+            2 => enabled!(simd, self.by_columns::<S, 2, true>(simd, out, page)),
+            3 => enabled!(simd, self.by_columns::<S, 3, true>(simd, out, page)),
+            4 => enabled!(simd, self.by_columns::<S, 4, true>(simd, out, page)),
+            5 => enabled!(simd, self.by_columns::<S, 5, true>(simd, out, page)),
+            _ if self.onward.is_cached => enabled!(simd, self.by_columns::<S, QUERIES, false>(simd, out, page)),
+            _ => enabled!(simd, self.by_columns::<S, QUERIES, true>(simd, out, page)),
         }
     }
 
     #[inline(always)]
-    fn by_columns<S: Simd, const M: usize>(&self, simd: S, out: &mut [[f32; SEGMENT]], page: usize) {
+    fn by_columns<S: Simd, const M: usize, const STREAMS: bool>(
+        &self,
+        simd: S,
+        out: &mut [[f32; SEGMENT]],
+        page: usize,
+    ) {
         if const { 4 * M + 5 < S::REGISTERS } {
-            self.tiles::<S, M, 4>(simd, out, page);
+            self.tiles::<S, M, 4, STREAMS>(simd, out, page);
         } else {
-            self.tiles::<S, M, 2>(simd, out, page);
+            self.tiles::<S, M, 2, STREAMS>(simd, out, page);
         }
     }
 
     /// `M` queries times `N` vectors of keys at a time.
     #[inline(always)]
-    fn tiles<S: Simd, const M: usize, const N: usize>(&self, simd: S, out: &mut [[f32; SEGMENT]], page: usize) {
+    fn tiles<S: Simd, const M: usize, const N: usize, const STREAMS: bool>(
+        &self,
+        simd: S,
+        out: &mut [[f32; SEGMENT]],
+        page: usize,
+    ) {
         let (queries, pairs, lines) = (self.queries.as_ptr(), self.width / 2, (4 * N * S::LANES).div_ceil(LINE));
-        let mut ahead = self.onward.through(self.slab, N * S::LANES == PAGE_TOKENS);
+        let is_in_order = N * S::LANES == PAGE_TOKENS;
+        let mut ahead = if STREAMS { self.onward.through(self.slab, is_in_order) } else { self.onward.plainly() };
         for first in (0..PAGE_TOKENS).step_by(N * S::LANES) {
             let at = |pair: usize, n: usize| {
                 self.slab.as_ptr().wrapping_add(4 * (pair * PAGE_TOKENS + first + n * S::LANES))
@@ -117,7 +129,9 @@ impl Scores<'_> {
             unsafe {
                 for pair in 0..pairs {
                     ahead.advance(lines, Level::First);
-                    ahead.turn(lines);
+                    if STREAMS {
+                        ahead.turn(lines);
+                    }
                     let mut keys = [simd.splat_int(0); N];
                     for n in 0..N {
                         keys[n] = simd.load_int(at(pair, n));
