@@ -116,6 +116,11 @@ impl Pool {
         Ok(pool)
     }
 
+    /// Forgets the plan that has run, so that its weights can be freed.
+    pub fn leave_plan(&mut self) {
+        (self.place, self.scout) = (None, Scout::default());
+    }
+
     pub fn threads(&self) -> usize {
         self.shared.shares.len()
     }

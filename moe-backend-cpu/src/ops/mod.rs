@@ -146,7 +146,8 @@ impl Executor {
             self.pool.place.iter_mut().for_each(|place| place.op = index);
             self.run(op)
         });
-        (self.pool.place, self.bypasses) = (None, false);
+        self.pool.leave_plan();
+        self.bypasses = false;
         result
     }
 
