@@ -6,7 +6,7 @@
 
 pub mod ahead;
 #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
-mod amx;
+pub mod amx;
 pub mod attention;
 pub mod banded;
 pub mod cache;

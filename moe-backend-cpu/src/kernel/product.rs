@@ -125,7 +125,7 @@ fn multiply(isa: Isa, piece: Piece, fetch: Fetch, inputs: Inputs, tokens: &[u32]
     assert!(tokens.iter().all(|&token| (token as usize + 1) * stride <= inputs.bytes.len()), "tokens are inputs");
     let job = Job { isa, piece, fetch, inputs, stride, tokens };
     #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-    if cfg!(feature = "amx") && job.try_matrix_unit(y) {
+    if job.try_matrix_unit(y) {
         return;
     }
     with_simd!(isa, |simd| match (matrix.format, inputs.encoding) {
@@ -206,16 +206,14 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Does the job with AMX and returns true, if that is there and suits it.
+    /// Does the job with AMX and returns true, if that is chosen and suits it.
     #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
     fn try_matrix_unit(&self, y: &mut [Block]) -> bool {
         use super::amx;
         let Self { isa: Isa::Avx512(simd), piece, fetch, inputs, tokens, .. } = *self else { return false };
-        let Some(mut unit) = amx::suits(simd, piece, inputs, tokens.len()).then(amx::Amx::start).flatten() else {
-            return false;
-        };
-        let ahead = Ahead::new(&[], fetch.next.unwrap_or(piece).bytes()[0].as_ptr(), 0, LINE, false);
-        enabled!(simd, amx::product(simd, &mut unit, piece, ahead, inputs, tokens, y));
+        let is_wanted = simd.uses_amx() && amx::suits(piece, inputs, tokens.len());
+        let Some(mut unit) = is_wanted.then(amx::Amx::start).flatten() else { return false };
+        amx::product(simd, &mut unit, piece, fetch, inputs, tokens, y);
         true
     }
 

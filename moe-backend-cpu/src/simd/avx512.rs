@@ -10,6 +10,7 @@ use super::{ByteDot, Simd, intrinsics};
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512 {
     bf16: bool,
+    amx: bool,
 }
 
 impl Avx512 {
@@ -20,7 +21,17 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
         let bf16 = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi");
-        found.then_some(Self { bf16 })
+        found.then_some(Self { bf16, amx: false })
+    }
+
+    /// The same with Intel's matrix unit, if this process may use one.
+    #[cfg(target_os = "linux")]
+    pub(super) fn detect_with_amx() -> Option<Self> {
+        Self::detect().filter(|_| crate::kernel::amx::Amx::is_usable()).map(|simd| Self { amx: true, ..simd })
+    }
+
+    pub(crate) fn uses_amx(self) -> bool {
+        self.amx
     }
 }
 

@@ -258,7 +258,7 @@ pub fn prefetch(address: *const u8, level: Level) {
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Isa {
-    /// AVX-512 with VNNI, and its bfloat16 product where there is one: Ice Lake, Zen 4 and later.
+    /// AVX-512 with VNNI, and its bfloat16 product where there is one: Ice Lake, Zen 4 and later. It may add AMX.
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
     /// AVX2 with FMA and F16C.
@@ -272,25 +272,34 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// All that this CPU has, fastest first. There is always one.
+    /// All that this CPU has. There is always one, and the first is the default.
     pub fn available() -> Vec<Self> {
-        let mut found = Vec::new();
-        #[cfg(target_arch = "x86_64")]
-        found.extend(Avx512::detect().map(Self::Avx512).into_iter().chain(Avx2::detect().map(Self::Avx2)));
-        #[cfg(target_arch = "aarch64")]
-        found.extend(Neon::detect().map(Self::Neon));
-        found.extend([Self::Portable(Portable)]);
-        found
+        Self::detect().collect()
     }
 
-    /// The fastest, or the one that `MOE_CPU_ISA` names.
+    /// Looks no further than it is asked to, since looking for AMX changes the process.
+    fn detect() -> impl Iterator<Item = Self> {
+        let detectors: &[fn() -> Option<Self>] = &[
+            #[cfg(target_arch = "x86_64")]
+            || Avx512::detect().map(Self::Avx512),
+            // It has not run on hardware, so it is not the default.
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            || Avx512::detect_with_amx().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            || Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            || Neon::detect().map(Self::Neon),
+            || Some(Self::Portable(Portable)),
+        ];
+        detectors.iter().filter_map(|detect| detect())
+    }
+
+    /// The default, or the one that `MOE_CPU_ISA` names.
     pub fn chosen() -> Result<Self> {
         const VARIABLE: &str = "MOE_CPU_ISA";
-        let available = Self::available();
         let wanted = std::env::var(VARIABLE).ok();
-        let found = available.iter().find(|isa| wanted.as_ref().is_none_or(|name| *name == isa.to_string()));
-        found.copied().ok_or_else(|| {
-            let names: Vec<_> = available.iter().map(Self::to_string).collect();
+        Self::detect().find(|isa| wanted.as_ref().is_none_or(|name| *name == isa.to_string())).ok_or_else(|| {
+            let names: Vec<_> = Self::detect().map(|isa| isa.to_string()).collect();
             Error::setting(VARIABLE, format!("this CPU has only {}", names.join(", ")))
         })
     }
@@ -299,6 +308,8 @@ impl Isa {
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) if simd.uses_amx() => "amx",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]

@@ -125,11 +125,12 @@ fn cpu() -> FoundDevice {
     system.refresh_memory();
     let name = system.cpus().first().map_or(env::consts::ARCH, |cpu| cpu.brand().trim());
     let threads = available_parallelism().map_or(1, usize::from);
+    let isa = Isa::chosen();
     FoundDevice {
         backend: BackendKind::Cpu,
         index: None,
-        description: Some(format!("{name} ({}, {threads} threads)", Isa::available()[0])),
+        description: isa.as_ref().ok().map(|isa| format!("{name} ({isa}, {threads} threads)")),
         memory: Some(system.total_memory()),
-        problem: None,
+        problem: isa.err().map(|error| error.to_string()),
     }
 }

@@ -9,10 +9,10 @@ use std::{
     sync::LazyLock,
 };
 
-use super::{LINES, MatrixUnit, Register, STRIPS};
+use super::{LINES, MatrixUnit, Register};
 use crate::memory::LINE;
 
-/// This thread's tile registers, configured. Registers 0 to 3 keep weights, 4 tokens, and the others sums.
+/// This thread's tile registers, configured. The first four keep the sums of the slots.
 pub struct Amx(PhantomData<*const ()>);
 
 /// The operand of `ldtilecfg`.
@@ -25,11 +25,16 @@ struct Config {
 }
 
 impl Amx {
-    /// `None` unless the CPU has the unit and Linux lets this process use it. A thread must have only one at a time.
+    /// Whether the CPU has the unit and Linux lets this process use it. Asking makes every signal's frame 8 KiB larger.
+    pub fn is_usable() -> bool {
+        static IS_USABLE: LazyLock<bool> = LazyLock::new(|| is_present() && is_permitted());
+        *IS_USABLE
+    }
+
+    /// `None` unless it [is usable](Self::is_usable). A thread must have only one at a time.
     pub fn start() -> Option<Self> {
         const REGISTERS: usize = 8;
-        static IS_USABLE: LazyLock<bool> = LazyLock::new(|| is_present() && is_permitted());
-        if !*IS_USABLE {
+        if !Self::is_usable() {
             return None;
         }
         let mut config = Config { palette: 1, reserved: [0; 15], line_bytes: [0; 16], lines: [0; 16] };
@@ -69,44 +74,32 @@ fn is_permitted() -> bool {
 
 impl MatrixUnit for Amx {
     #[inline(always)]
-    fn load(&mut self, weights: &[Register; STRIPS]) {
-        // SAFETY: `self` proves that the registers are configured, and each is loaded from one of `weights`.
-        unsafe {
-            asm!(
-                "tileloadd tmm0, [{weights} + {line}*1]",
-                "tileloadd tmm1, [{weights} + {line}*1 + 1024]",
-                "tileloadd tmm2, [{weights} + {line}*1 + 2048]",
-                "tileloadd tmm3, [{weights} + {line}*1 + 3072]",
-                weights = in(reg) weights,
-                line = in(reg) LINE,
-                options(nostack, readonly),
-            );
+    fn exchange(&mut self, slot: usize, sums: &mut Register, tokens: &Register, weights: &Register) {
+        macro_rules! with_registers {
+            ($sums:literal, $tokens:literal, $weights:literal) => {
+                // SAFETY: `self` proves that the registers are configured, and each goes to or from a `Register`.
+                unsafe {
+                    asm!(
+                        concat!("tileloadd ", $tokens, ", [{tokens} + {line}*1]"),
+                        concat!("tileloadd ", $weights, ", [{weights} + {line}*1]"),
+                        concat!("tilestored [{sums} + {line}*1], ", $sums),
+                        concat!("tilezero ", $sums),
+                        concat!("tdpbssd ", $sums, ", ", $tokens, ", ", $weights),
+                        sums = in(reg) sums,
+                        tokens = in(reg) tokens,
+                        weights = in(reg) weights,
+                        line = in(reg) LINE,
+                        options(nostack, preserves_flags),
+                    )
+                }
+            };
         }
-    }
-
-    #[inline(always)]
-    fn multiply(&mut self, tokens: &Register, sums: &mut [Register; STRIPS]) {
-        // SAFETY: `self` proves that the registers are configured, and each is stored to one of `sums`.
-        unsafe {
-            asm!(
-                "tileloadd tmm4, [{tokens} + {line}*1]",
-                "tilezero tmm5",
-                "tdpbsud tmm5, tmm4, tmm0",
-                "tilezero tmm6",
-                "tdpbsud tmm6, tmm4, tmm1",
-                "tilezero tmm7",
-                "tdpbsud tmm7, tmm4, tmm2",
-                "tilestored [{sums} + {line}*1], tmm5",
-                "tilezero tmm5",
-                "tdpbsud tmm5, tmm4, tmm3",
-                "tilestored [{sums} + {line}*1 + 1024], tmm6",
-                "tilestored [{sums} + {line}*1 + 2048], tmm7",
-                "tilestored [{sums} + {line}*1 + 3072], tmm5",
-                tokens = in(reg) tokens,
-                sums = in(reg) sums,
-                line = in(reg) LINE,
-                options(nostack),
-            );
+        // Tile registers are not renamed, so a load must not go where the last product still reads.
+        match slot {
+            0 => with_registers!("tmm0", "tmm4", "tmm5"),
+            1 => with_registers!("tmm1", "tmm6", "tmm7"),
+            2 => with_registers!("tmm2", "tmm4", "tmm5"),
+            _ => with_registers!("tmm3", "tmm6", "tmm7"),
         }
     }
 }

@@ -1,31 +1,29 @@
-use bytemuck::cast_slice_mut;
-use moe_core::{HostMatrix, format::tiled::round_to_nearest};
+use bytemuck::{cast_slice, cast_slice_mut};
+use moe_core::{
+    HostMatrix,
+    format::{Bits, tiled::round_to_nearest},
+};
 use ndarray::Array2;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
 use super::*;
 use crate::{
-    kernel::product::{self, Fetch},
+    kernel::{BLOCK, product},
     memory::Line,
     simd::{Isa, with_simd},
     weights::{Matrix, Shape},
 };
 
-/// `TDPBSUD` as Intel's manual defines it.
-struct Model([Register; STRIPS]);
+/// `TDPBSSD` as Intel's manual defines it.
+struct Model(Span);
 
 impl MatrixUnit for Model {
-    fn load(&mut self, weights: &[Register; STRIPS]) {
-        self.0 = *weights;
-    }
-
-    fn multiply(&mut self, Register(a): &Register, sums: &mut [Register; STRIPS]) {
-        for (Register(b), Register(c)) in self.0.iter().zip(sums) {
-            for m in 0..LINES {
-                for (n, sum) in cast_slice_mut::<u8, i32>(&mut c[m]).iter_mut().enumerate() {
-                    let term = |k: usize| i32::from(a[m][k].cast_signed()) * i32::from(b[k / 4][4 * n + k % 4]);
-                    *sum = (0..LINE).map(term).sum();
-                }
+    fn exchange(&mut self, slot: usize, sums: &mut Register, Register(a): &Register, Register(b): &Register) {
+        *sums = self.0[slot];
+        for (a, c) in a.iter().zip(&mut self.0[slot].0) {
+            for (n, sum) in cast_slice_mut::<u8, i32>(c).iter_mut().enumerate() {
+                let term = |k: usize| i32::from(a[k].cast_signed()) * i32::from(b[k / 4][4 * n + k % 4].cast_signed());
+                *sum = (0..LINE).map(term).sum();
             }
         }
     }
@@ -35,7 +33,9 @@ impl MatrixUnit for Model {
 fn assert_same_bits<U: MatrixUnit>(mut unit: U) {
     let mut rng = SmallRng::seed_from_u64(0);
     let mut compared = 0;
-    for (bits, rows, cols, count) in [(Bits::Four, 100, 200, 70), (Bits::Six, 64, 64, 16), (Bits::Eight, 7, 130, 9)] {
+    // The last has one batch in each span, so sums of three spans are on their way at once.
+    let cases = [(Bits::Four, 100, 400, 70), (Bits::Six, 64, 64, 16), (Bits::Eight, 7, 1300, 9)];
+    for (bits, rows, cols, count) in cases {
         let mut noise = |rows| Array2::from_shape_simple_fn((rows, cols), || rng.random_range(-1.0..1.0_f32));
         let host = round_to_nearest(&HostMatrix::from_f32(noise(rows).view()).unwrap(), bits).unwrap();
         let shape = Shape::new(host.format(), rows, cols);
@@ -51,13 +51,13 @@ fn assert_same_bits<U: MatrixUnit>(mut unit: U) {
             let inputs = Inputs { encoding, cols, bytes: cast_slice(&lines) };
             let of_height = |height| (0..rows.div_ceil(height)).map(move |index| Piece::new(matrix, height, index));
             let pieces = of_height(BLOCK).chain(of_height(BLOCK / 2));
-            for piece in pieces.filter(|&piece| with_simd!(isa, |simd| suits(simd, piece, inputs, count))) {
+            for piece in pieces.filter(|&piece| suits(piece, inputs, count)) {
                 let mut found = vec![[f32::NAN; BLOCK]; count];
-                let ahead = Ahead::new(&[], host.codes().as_ptr(), 0, LINE, false);
-                with_simd!(isa, |simd| super::product(simd, &mut unit, piece, ahead, inputs, &tokens, &mut found));
+                let fetch = Fetch::default();
+                with_simd!(isa, |simd| super::product(simd, &mut unit, piece, fetch, inputs, &tokens, &mut found));
                 for (&token, found) in tokens.iter().zip(&found) {
                     let mut expected = [[0.0; BLOCK]];
-                    product::product(isa, piece, Fetch::default(), inputs, &[token], &mut expected);
+                    product::product(isa, piece, fetch, inputs, &[token], &mut expected);
                     let [found, expected] = [found, &expected[0]].map(|y| y.map(f32::to_bits));
                     assert_eq!(found[piece.places()], expected[piece.places()], "{isa} {bits:?}");
                     compared += 1;
@@ -70,7 +70,7 @@ fn assert_same_bits<U: MatrixUnit>(mut unit: U) {
 
 #[test]
 fn a_model_of_the_unit_gives_the_bits_of_the_vector_kernel() {
-    assert_same_bits(Model([Register::zeroed(); STRIPS]));
+    assert_same_bits(Model(Span::zeroed()));
 }
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
