@@ -84,25 +84,27 @@ ops! {
 }
 
 /// An op whose shapes and types fit, and whose outputs share memory with no other operand. Kernels rely on both.
+///
+/// Its clones share the op, which is large, so a backend keeps those of a plan at little cost.
 #[derive(Debug, Clone)]
-pub struct CheckedOp(Op);
+pub struct CheckedOp(Arc<Op>);
 
 impl CheckedOp {
     /// Checks `op`.
     pub fn new(op: impl Into<Op>) -> Result<Self> {
         let mut op = op.into();
         check::check(&mut op).map_err(|problem| Error::operands(op.name(), problem))?;
-        Ok(Self(op))
+        Ok(Self(Arc::new(op)))
     }
 
     /// The op, to take apart or change.
     pub fn into_inner(self) -> Op {
-        self.0
+        Arc::unwrap_or_clone(self.0)
     }
 
     /// Lets go of the op's temporaries from `pool`, so that later ops of a plan can reuse their memory.
     pub(crate) fn without_leases(mut self, pool: &Arc<Pool>) -> Self {
-        self.0.operands_mut().into_iter().for_each(|(tensor, _)| pool.release(tensor));
+        Arc::make_mut(&mut self.0).operands_mut().into_iter().for_each(|(tensor, _)| pool.release(tensor));
         self
     }
 }
