@@ -35,6 +35,8 @@ struct Timings {
     /// The rows of the latest steps without drafts, and their seconds.
     plain: Option<(usize, f32)>,
     steps_since_plain: usize,
+    /// All steps with drafts so far.
+    drafted_steps: usize,
     /// For each class, what its rows have cost over what the shape says.
     surcharges: [Option<f32>; CLASSES.len()],
 }
@@ -101,7 +103,9 @@ impl StepCost {
 
     /// Whether the next step should have no drafts, so that others can be compared with it.
     pub fn needs_plain_step(&self) -> bool {
-        self.timings.as_ref().is_some_and(|it| it.plain.is_none() || it.steps_since_plain >= COMPARED_EVERY)
+        // The first steps meet cold caches, and would make later drafts look cheap. So early comparisons come sooner.
+        let is_due = |it: &Timings| it.steps_since_plain >= it.drafted_steps.div_ceil(2).clamp(1, COMPARED_EVERY);
+        self.timings.as_ref().is_some_and(|it| it.plain.is_none() || is_due(it))
     }
 
     /// Hears that a step of `rows`, of which all but `base` were drafts, took `time`.
@@ -118,6 +122,7 @@ impl StepCost {
             return;
         }
         timings.steps_since_plain += 1;
+        timings.drafted_steps += 1;
         if let Some(sample) = comparable.and(sample) {
             let class = class(base, rows);
             timings.surcharges[class] = Some(follow(timings.surcharge(class), sample));
@@ -168,10 +173,22 @@ mod tests {
         assert!(cost.needs_plain_step());
         cost.measure(1, 1, Duration::from_micros(1000));
         (0..40).for_each(|_| cost.measure(1, 2, Duration::from_micros(1100)));
-        assert!((cost.with_drafts(1, 2) - 1.1).abs() < 0.01 && !cost.needs_plain_step());
+        assert!((cost.with_drafts(1, 2) - 1.1).abs() < 0.01);
         cost.measure(1, 2, Duration::from_secs(1));
         assert!(cost.with_drafts(1, 2) < 1.15 && cost.with_drafts(1, 4) < granite().with_drafts(1, 4));
         (0..40).for_each(|_| cost.measure(1, 2, Duration::from_micros(10)));
         assert!((cost.with_drafts(1, 2) - 1.0).abs() < 0.01, "a draft never saves time");
+    }
+
+    #[test]
+    fn plain_steps_are_timed_often_at_first_and_then_seldom() {
+        let mut cost = granite().measured();
+        let mut plain_steps = Vec::new();
+        for step in 0..200 {
+            let is_plain = cost.needs_plain_step();
+            plain_steps.extend(is_plain.then_some(step));
+            cost.measure(1, if is_plain { 1 } else { 2 }, Duration::from_millis(1));
+        }
+        assert_eq!(plain_steps, [0, 2, 4, 7, 12, 21, 38, 71, 120, 169]);
     }
 }
