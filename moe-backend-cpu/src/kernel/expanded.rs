@@ -34,11 +34,10 @@ pub fn with_rows(isa: Isa, matrix: Matrix, rows: Range<usize>, next: *const u8, 
     let codes = &matrix.codes[rows.start * matrix.row_bytes[0]..][..padded * matrix.row_bytes[0]];
     let scales = &matrix.scales[rows.start * matrix.row_bytes[1]..][..padded * matrix.row_bytes[1]];
     let ahead = Ahead::new(&[], next, 0, LINE, false);
-    if let Some(band) = Band::of(matrix.format, matrix.cols) {
-        let book = band.codebook().expect("other bands are read in place");
+    if let (Format::Gguf(kind), Some(band)) = (matrix.format, Band::of(matrix.format, matrix.cols)) {
         let shape = Shape { rows: rows.len(), row_bytes: band.expanded_bytes().map(|bytes| bytes / ROWS), ..*matrix };
         return with_room(padded * shape.row_bytes[0], |room| {
-            with_simd!(isa, |simd| codebook::expand(simd, book, codes, room, ahead));
+            with_simd!(isa, |simd| codebook::expand(simd, kind, codes, room, ahead));
             work(Matrix::from_tiles(&shape, room, scales));
         });
     }

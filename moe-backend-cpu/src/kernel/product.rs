@@ -13,7 +13,10 @@ use moe_core::{
 use super::{
     BLOCK, Block,
     ahead::{Ahead, STREAM_LEAD},
-    banded::{Band, GroupTile, Grouping},
+    banded::{
+        Band, GroupTile, Grouping,
+        codebook::{self, CodebookTile, with_book},
+    },
     expanded,
     float::{self, FloatTile},
     inputs::{Encoding, Inputs},
@@ -99,7 +102,7 @@ pub fn product(isa: Isa, piece: Piece, fetch: Fetch, inputs: Inputs, tokens: &[u
     let matrix = piece.matrix;
     let is_read_in_place = match matrix.format {
         Format::Tiled(bits) if bits.is_trellis() => tokens.len() <= with_simd!(isa, |simd| trellis_tokens(simd)),
-        Format::Gguf(kind) => kind.layout().codebook.is_none(),
+        Format::Gguf(kind) => kind.layout().codebook.is_none() || tokens.len() <= codebook::TOKENS,
         _ => true,
     };
     if is_read_in_place {
@@ -140,6 +143,12 @@ fn multiply(isa: Isa, piece: Piece, fetch: Fetch, inputs: Inputs, tokens: &[u32]
         (format, Encoding::Grouped(grouping)) => {
             let band = Band::of(format, matrix.cols).filter(|band| Grouping::of(band) == grouping);
             let band = band.expect("the inputs were made for these weights");
+            if let Format::Gguf(kind) = format
+                && band.codebook().is_some()
+                && tokens.len() <= codebook::TOKENS
+            {
+                return with_book!(kind, |book| job.run(simd, CodebookTile::new(book, band, matrix), y));
+            }
             match band.bits() {
                 _ if band.has_levels() => job.run_grouped::<_, 4, true>(simd, band, y),
                 2 => job.run_grouped::<_, 2, false>(simd, band, y),

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C.
+//! AVX2 with FMA and F16C, and with or without AVX-VNNI.
 
 use std::arch::x86_64::*;
 
@@ -6,21 +6,24 @@ use super::{ByteDot, Simd, intrinsics};
 
 /// Exists only if this CPU has the instructions.
 #[derive(Debug, Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
-            .then_some(Self(()))
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        found.then_some(Self(()))
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = __m256;
     type I = __m256i;
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
-    const BYTE_DOT: ByteDot = ByteDot::Narrow;
+    const BYTE_DOT: ByteDot = if VNNI { ByteDot::Unsigned } else { ByteDot::Narrow };
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -29,8 +32,13 @@ impl Simd for Avx2 {
         fn call<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn call_with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { call(body) }
+        unsafe { if const { VNNI } { call_with_vnni(body) } else { call(body) } }
     }
 
     #[inline(always)]
@@ -90,17 +98,24 @@ impl Simd for Avx2 {
         fn table(bytes: &[u8; 16]) -> __m256i { _mm256_broadcastsi128_si256(bytemuck::cast(*bytes)) }
         fn look_up(table: __m256i, codes: __m256i) -> __m256i { _mm256_shuffle_epi8(table, codes) }
 
-        fn dot_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { pin(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
+        fn dot_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            if const { VNNI } { dot_words(sums, a, b) } else { pin(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
+        }
         fn dot(sums: __m256i, codes: __m256i, bytes: __m256i) -> __m256i {
+            if const { VNNI } {
+                return _mm256_dpbusd_avx_epi32(sums, codes, bytes);
+            }
             pin(_mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, bytes), _mm256_set1_epi16(1))))
         }
         fn dot_signed(sums: __m256i, codes: __m256i, bytes: __m256i) -> __m256i {
             Self(()).dot(sums, _mm256_abs_epi8(codes), _mm256_sign_epi8(bytes, codes))
         }
         fn dot_nibbles(sums: __m256i, codes: __m256i, bytes: __m256i) -> __m256i {
-            pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, bytes)))
+            if const { VNNI } { Self(()).dot(sums, codes, bytes) } else { pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, bytes))) }
         }
-        fn widen_nibble_sums(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+        fn widen_nibble_sums(sums: __m256i) -> __m256i {
+            if const { VNNI } { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+        }
 
         #[pointer] fn look_up_nibbles(table: &[f32; 16], from: *const u8) -> __m256 {
             let word = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
@@ -144,5 +159,20 @@ pub(super) fn e4m3_as_f16(codes: __m128i) -> __m256i {
 fn pin(mut sums: __m256i) -> __m256i {
     // SAFETY: the assembly is empty.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(pure, nomem, nostack, preserves_flags)) };
+    sums
+}
+
+/// Assembly rather than the intrinsic, which the optimiser splits into a product and a sum.
+#[target_feature(enable = "avxvnni")]
+#[inline]
+fn dot_words(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instruction touches only these registers, and its feature is enabled.
+    unsafe {
+        std::arch::asm!(
+            "{{vex}} vpdpwssd {}, {}, {}",
+            inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
     sums
 }

@@ -4,11 +4,12 @@ use std::arch::x86_64::*;
 
 use half::bf16;
 
-use super::{ByteDot, Simd, intrinsics};
+use super::{ByteDot, Simd, WordTable, intrinsics};
 
 /// Exists only if this CPU has the instructions.
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512 {
+    vbmi: bool,
     bf16: bool,
     amx: bool,
 }
@@ -20,8 +21,9 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        let bf16 = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi");
-        found.then_some(Self { bf16, amx: false })
+        let vbmi = is_x86_feature_detected!("avx512vbmi");
+        let bf16 = vbmi && is_x86_feature_detected!("avx512bf16");
+        found.then_some(Self { vbmi, bf16, amx: false })
     }
 
     /// The same with Intel's matrix unit, if this process may use one.
@@ -96,6 +98,35 @@ impl Simd for Avx512 {
                 words = _mm512_mask2_permutex2var_epi16(low, words, own, high);
             }
             words
+        }
+    }
+
+    /// An instruction looks up twice as many bytes as words, in twice as many entries.
+    #[inline(always)]
+    fn look_up_twice<const N: usize>(self, table: &WordTable<N>, [first, second]: [__m512i; 2]) -> [__m512i; 2] {
+        if !self.vbmi {
+            return [self.look_up_words(table.words, first), self.look_up_words(table.words, second)];
+        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            const SELECT: i32 = 0xca;
+            let even = _mm512_set1_epi16(0xff);
+            let places = _mm512_ternarylogic_epi32::<SELECT>(even, first, _mm512_slli_epi16::<8>(second));
+            let parts = [_mm512_srli_epi16::<7>(first), _mm512_slli_epi16::<1>(second)];
+            let parts = _mm512_ternarylogic_epi32::<SELECT>(even, parts[0], parts[1]);
+            let parts = _mm512_and_si512(parts, _mm512_set1_epi8((N / 128 - 1) as i8));
+            let mut found = [_mm512_setzero_si512(); 2];
+            for part in 0..N / 128 {
+                let own = _mm512_cmpeq_epi8_mask(parts, _mm512_set1_epi8(part as i8));
+                for (found, plane) in found.iter_mut().zip(&table.planes) {
+                    *found = _mm512_or_si512(*found, look_up_own(&plane.as_chunks().0[part], places, own));
+                }
+            }
+            let [low, high] = found;
+            [
+                _mm512_ternarylogic_epi32::<SELECT>(even, low, _mm512_slli_epi16::<8>(high)),
+                _mm512_ternarylogic_epi32::<SELECT>(even, _mm512_srli_epi16::<8>(low), high),
+            ]
         }
     }
 
@@ -207,6 +238,23 @@ unsafe fn look_up_128(table: [__m512i; 2], mut codes: __m512i) -> __m512i {
         );
     }
     codes
+}
+
+/// The same for the bytes in `own`, and zero for the others.
+#[target_feature(enable = "avx512f,avx512bw")]
+#[inline]
+unsafe fn look_up_own(table: &[u8; 128], codes: __m512i, own: __mmask64) -> __m512i {
+    let found;
+    // SAFETY: the instructions read only `table`, and the caller has checked that they exist.
+    unsafe {
+        std::arch::asm!(
+            "vmovdqu64 {found}, [{table}]",
+            "vpermt2b {found} {{{own}}} {{z}}, {codes}, [{table} + 64]",
+            found = out(zmm_reg) found, own = in(kreg) own, codes = in(zmm_reg) codes, table = in(reg) table,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    found
 }
 
 /// Assembly rather than the intrinsic, which the optimiser splits into a product and a sum.

@@ -43,6 +43,26 @@ pub enum ByteDot {
     Signed,
 }
 
+/// Entries for [`Simd::look_up_twice`]. `N` is a power of two, from 128 up.
+#[repr(C, align(64))]
+pub struct WordTable<const N: usize> {
+    /// The low bytes of the entries, and their high ones.
+    planes: [[u8; N]; 2],
+    words: &'static [u16; N],
+}
+
+impl<const N: usize> WordTable<N> {
+    pub const fn new(words: &'static [u16; N]) -> Self {
+        let mut planes = [[0; N]; 2];
+        let mut index = 0;
+        while index < N {
+            [planes[0][index], planes[1][index]] = words[index].to_le_bytes();
+            index += 1;
+        }
+        Self { planes, words }
+    }
+}
+
 /// An instruction set. A value of the type proves that this CPU has it.
 ///
 /// Loads and stores need their pointer to be valid for one value per lane, at any alignment.
@@ -101,6 +121,12 @@ pub trait Simd: Copy + Send + Sync {
         }
         // SAFETY: there are words for the most lanes.
         unsafe { self.load_int(words.as_ptr().cast()) }
+    }
+
+    /// [`Self::look_up_words`] for two vectors, which some instruction sets do faster together.
+    #[inline(always)]
+    fn look_up_twice<const N: usize>(self, table: &WordTable<N>, indices: [Self::I; 2]) -> [Self::I; 2] {
+        [self.look_up_words(table.words, indices[0]), self.look_up_words(table.words, indices[1])]
     }
 
     /// Adds the products of each lane's four codes and four signed bytes. See [`ByteDot`].
@@ -261,9 +287,12 @@ pub enum Isa {
     /// AVX-512 with VNNI, and its bfloat16 product where there is one: Ice Lake, Zen 4 and later. It may add AMX.
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    /// AVX2 with AVX-VNNI: Intel's desktops and laptops from Alder Lake on.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2<true>),
     /// AVX2 with FMA and F16C.
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2<false>),
     /// NEON with the dot-product extension.
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
@@ -285,6 +314,8 @@ impl Isa {
             // It has not run on hardware, so it is not the default.
             #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
             || Avx512::detect_with_amx().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            || Avx2::detect().map(Self::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             || Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
@@ -313,6 +344,8 @@ impl fmt::Display for Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(_) => "avxvnni",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
@@ -327,6 +360,8 @@ macro_rules! with_simd {
         match $isa {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx512($simd) => $crate::simd::enabled!($simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::AvxVnni($simd) => $crate::simd::enabled!($simd, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx2($simd) => $crate::simd::enabled!($simd, $body),
             #[cfg(target_arch = "aarch64")]
@@ -352,7 +387,7 @@ macro_rules! enabled {
 #[inline(always)]
 pub fn with_short_vectors(body: impl FnOnce()) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = Avx2::detect() {
+    if let Some(simd) = Avx2::<false>::detect() {
         return simd.enable(body);
     }
     body();

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use moe_core::format::{gguf::MAX_BLOCK, tiled::ROWS};
 
-use super::{Band, Factors, RUN, inputs::Header, is_signed};
+use super::{Band, Factors, RUN, inputs::Header, is_signed, level_table};
 use crate::{
     kernel::{BLOCK, Block, ahead::Ahead, product::Tile, tiled::IntegerTile},
     memory::LINE,
@@ -129,8 +129,7 @@ impl<S: Simd, const BITS: usize, const LEVELS: bool, const STRIPS: usize> Tile<S
             scales[strip] = [start.wrapping_add(lane), start.wrapping_add(band.steps + wide_bytes * lane)];
         }
         let is_signed = is_signed::<S>(BITS, LEVELS);
-        let zero = if is_signed { layout.zero } else { 0 };
-        let levels = simd.table(&layout.levels.unwrap_or(&[0; 16]).map(|level| level.wrapping_sub(zero)));
+        let levels = level_table(simd, layout, is_signed);
         let groups = matrix.cols >> band.group.trailing_zeros();
         let runs = band.group / RUN;
         let fetched = (BITS / 2 * STRIPS * S::LANES).div_ceil(ROWS);
@@ -208,7 +207,7 @@ impl<S: Simd, const BITS: usize, const LEVELS: bool, const STRIPS: usize> Tile<S
 }
 
 #[inline(always)]
-unsafe fn read<T>(input: *const u8, offset: usize) -> T {
+pub(super) unsafe fn read<T>(input: *const u8, offset: usize) -> T {
     // SAFETY: the caller's promise.
     unsafe { input.add(offset).cast::<T>().read_unaligned() }
 }
