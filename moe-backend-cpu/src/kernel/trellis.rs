@@ -24,12 +24,6 @@ const STEP: usize = 4;
 /// Steps in each half of a group.
 const HALF_STEPS: usize = GROUP / STEP / 2;
 
-/// The bits of `a` where `mask` is set, and those of `b` elsewhere.
-#[inline(always)]
-fn select<S: Simd>(simd: S, mask: i32, a: S::I, b: S::I) -> S::I {
-    simd.or(simd.and(a, simd.splat_int(mask)), simd.and(b, simd.splat_int(!mask)))
-}
-
 /// The level of each code, as a signed byte or as the code that q8 has for it.
 #[inline(always)]
 fn level_table<S: Simd>(simd: S, bits: Bits, is_signed: bool) -> S::I {
@@ -60,22 +54,22 @@ unsafe fn decode<S: Simd, const BITS: usize>(
         0 => simd.xor(even, simd.xor(simd.shift_left(odd, 1), simd.shift_left(odd, 2))),
         _ => simd.xor(odd, simd.xor(even, simd.shift_left(even, 1))),
     };
-    let pairs = [
-        select(simd, 0x5555_5555, zeroth, simd.shift_left(first, 1)),
-        select(simd, 0x5555_5555, simd.shift_right(zeroth, 1), first),
-    ];
-    // The table of q2 ignores the top bit of a nibble.
-    let tops = [first_top, if BITS == 2 { simd.shift_right(first_top, 1) } else { second_top }];
-    let low_nibbles = simd.splat_int(0x0f0f_0f0f);
+    let pairs = simd.interleave(zeroth, first, 1);
+    let mut tops = [first_top, second_top];
+    if BITS == 2 {
+        // With the top bit of every nibble clear, the look-ups need no mask.
+        let even_bits = simd.splat_int(0x5555_5555);
+        tops = [simd.and(first_top, even_bits), simd.and(simd.shift_right(first_top, 1), even_bits)];
+    }
     let mut steps = [table; HALF_STEPS];
     for index in 0..2 {
-        let nibbles = [
-            select(simd, 0x3333_3333, pairs[index], simd.shift_left(tops[index], 2)),
-            select(simd, 0x3333_3333, simd.shift_right(pairs[index], 2), tops[index]),
-        ];
+        let nibbles = simd.interleave(pairs[index], tops[index], 2);
         for step in 0..4 {
-            let codes = simd.and(simd.shift_right(nibbles[step / 2], step as i32 % 2 * 4), low_nibbles);
-            steps[4 * index + step] = simd.look_up(table, codes);
+            let codes = simd.shift_right(nibbles[step / 2], step as i32 % 2 * 4);
+            steps[4 * index + step] = match BITS {
+                2 => simd.look_up_low(table, codes),
+                _ => simd.look_up(table, simd.and(codes, simd.splat_int(0x0f0f_0f0f))),
+            };
         }
     }
     steps

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{ByteDot, Simd, intrinsics};
+use super::{ByteDot, Simd, even_fields, intrinsics};
 
 /// Exists only if this CPU has the instructions.
 #[derive(Debug, Clone, Copy)]
@@ -55,6 +55,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
+    /// No instruction selects bits, so it flips those that differ.
+    #[inline(always)]
+    fn interleave(self, a: __m256i, b: __m256i, width: i32) -> [__m256i; 2] {
+        let differing = self.and(self.xor(self.shift_right(a, width), b), self.splat_int(even_fields(width)));
+        [self.xor(a, self.shift_left(differing, width)), self.xor(b, differing)]
+    }
+
     #[inline(always)]
     fn has_word_dot(self) -> bool {
         true
@@ -97,6 +104,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn table(bytes: &[u8; 16]) -> __m256i { _mm256_broadcastsi128_si256(bytemuck::cast(*bytes)) }
         fn look_up(table: __m256i, codes: __m256i) -> __m256i { _mm256_shuffle_epi8(table, codes) }
+        fn look_up_low(table: __m256i, codes: __m256i) -> __m256i { _mm256_shuffle_epi8(table, codes) }
 
         fn dot_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
             if const { VNNI } { dot_words(sums, a, b) } else { pin(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }

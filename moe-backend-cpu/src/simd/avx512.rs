@@ -174,6 +174,7 @@ impl Simd for Avx512 {
 
         fn table(bytes: &[u8; 16]) -> __m512i { _mm512_broadcast_i32x4(bytemuck::cast(*bytes)) }
         fn look_up(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
+        fn look_up_low(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
 
         fn dot_words(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_words(sums, a, b) }
         fn dot(sums: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, bytes) }

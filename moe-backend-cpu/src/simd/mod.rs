@@ -43,6 +43,11 @@ pub enum ByteDot {
     Signed,
 }
 
+/// The bits of every other field of `width` bits, from the lowest on.
+const fn even_fields(width: i32) -> i32 {
+    (u32::MAX / ((1 << width) + 1)).cast_signed()
+}
+
 /// Entries for [`Simd::look_up_twice`]. `N` is a power of two, from 128 up.
 #[repr(C, align(64))]
 pub struct WordTable<const N: usize> {
@@ -111,6 +116,24 @@ pub trait Simd: Copy + Send + Sync {
     fn table(self, bytes: &[u8; 16]) -> Self::I;
     /// Replaces each byte, which must be below 16, by that entry of the table.
     fn look_up(self, table: Self::I, codes: Self::I) -> Self::I;
+
+    /// [`Self::look_up`] of the low nibble of each byte, which must be below 128.
+    #[inline(always)]
+    fn look_up_low(self, table: Self::I, codes: Self::I) -> Self::I {
+        self.look_up(table, self.and(codes, self.splat_int(0x0f0f_0f0f)))
+    }
+
+    /// Cuts both into fields of `width` bits. Returns their even fields in turn, and their odd ones.
+    #[inline(always)]
+    fn interleave(self, a: Self::I, b: Self::I, width: i32) -> [Self::I; 2] {
+        let even = self.splat_int(even_fields(width));
+        let odd = self.splat_int(!even_fields(width));
+        // Each of these is one instruction that selects bits, and a shift.
+        [
+            self.or(self.and(a, even), self.and(self.shift_left(b, width), odd)),
+            self.or(self.and(self.shift_right(a, width), even), self.and(b, odd)),
+        ]
+    }
 
     /// Replaces each 16-bit half by the entry of `table` that its low bits name. `N` is a power of two, from 64 up.
     #[inline(always)]
