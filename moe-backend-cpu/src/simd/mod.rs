@@ -334,9 +334,6 @@ impl Isa {
         let detectors: &[fn() -> Option<Self>] = &[
             #[cfg(target_arch = "x86_64")]
             || Avx512::detect().map(Self::Avx512),
-            // It has not run on hardware, so it is not the default.
-            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-            || Avx512::detect_with_amx().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             || Avx2::detect().map(Self::AvxVnni),
             #[cfg(target_arch = "x86_64")]
@@ -344,6 +341,9 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             || Neon::detect().map(Self::Neon),
             || Some(Self::Portable(Portable)),
+            // It has not run on hardware, so it is not the default.
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            || Avx512::detect_with_amx().map(Self::Avx512),
         ];
         detectors.iter().filter_map(|detect| detect())
     }

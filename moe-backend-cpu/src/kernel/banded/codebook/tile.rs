@@ -57,6 +57,7 @@ impl<S: Simd, const WIDTH: usize, const ENTRIES: usize, const HIGH_BITS: usize> 
         let Self { book, band, matrix } = self;
         let mut ahead = ahead;
         let strips = <Self as Tile<S>>::ROWS / S::LANES;
+        let share = |lines: usize| (lines * <Self as Tile<S>>::ROWS).div_ceil(ROWS);
         let levels = level_table(simd, band.layout, is_signed::<S>(4, true));
         let [codes, scales] = matrix.bytes(row / ROWS * ROWS..(row / ROWS + 1) * ROWS);
         let (steps, halves) = scales.split_at(band.steps);
@@ -66,7 +67,7 @@ impl<S: Simd, const WIDTH: usize, const ENTRIES: usize, const HIGH_BITS: usize> 
         let mut first_group = 0;
         for (block, halves) in codes.chunks_exact(Self::BLOCK_LINES * LINE).zip(halves.chunks_exact(2 * ROWS)) {
             for part in 0..PARTS {
-                ahead.advance(Book::<WIDTH, ENTRIES, HIGH_BITS>::lines_of(part), Level::First);
+                ahead.advance(share(Book::<WIDTH, ENTRIES, HIGH_BITS>::lines_of(part)), Level::First);
                 for strip in 0..strips {
                     let lane = row % ROWS + strip * S::LANES;
                     // SAFETY: a matrix holds whole bands, these lanes lie in one, and each input has every group.
@@ -89,7 +90,7 @@ impl<S: Simd, const WIDTH: usize, const ENTRIES: usize, const HIGH_BITS: usize> 
                 }
                 first_group += groups_in_part;
             }
-            ahead.turn(Self::BLOCK_LINES);
+            ahead.turn(share(Self::BLOCK_LINES));
         }
         for t in 0..T {
             for strip in 0..strips {
