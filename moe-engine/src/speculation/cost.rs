@@ -12,6 +12,8 @@ const ROW_OVERHEAD: f32 = 0.08;
 const DEFERRED_STATES: f32 = 0.1;
 /// The most steps with drafts in a row, after which one without is timed for comparison.
 const COMPARED_EVERY: usize = 48;
+/// A time that has not been measured for about so many steps no longer counts.
+const REMEMBERED_STEPS: usize = 4 * COMPARED_EVERY;
 /// Drafts of 1, 2, 3, up to 7, up to 15, and more rows are measured apart.
 const CLASSES: [usize; 6] = [1, 2, 3, 4, 8, 16];
 
@@ -32,13 +34,24 @@ pub struct StepCost {
 
 #[derive(Debug, Default)]
 struct Timings {
-    /// The rows of the latest steps without drafts, and their seconds.
-    plain: Option<(usize, f32)>,
-    steps_since_plain: usize,
-    /// All steps with drafts so far.
-    drafted_steps: usize,
+    /// For each size of batch that has run lately. The one that was timed last is last.
+    baselines: Vec<Baseline>,
+    steps: usize,
     /// For each class, what its rows have cost over what the shape says.
     surcharges: [Option<f32>; CLASSES.len()],
+}
+
+/// The time of steps of one size without drafts.
+#[derive(Debug, Clone, Copy)]
+struct Baseline {
+    rows: usize,
+    seconds: f32,
+    /// The count of all steps when it was last timed.
+    timed_at: usize,
+    /// The steps with drafts that have been compared with it.
+    comparisons: usize,
+    /// How many comparisons it will have had when it is timed again.
+    due_at: usize,
 }
 
 /// Moves an estimate towards a `sample`. A step that was held up moves it only so far.
@@ -66,8 +79,8 @@ impl StepCost {
         Self { timings: Some(Timings::default()), ..self }
     }
 
-    /// Each further row wakes fewer new experts than the last, until all are read and only arithmetic grows.
-    fn of(&self, rows: usize) -> f32 {
+    /// The cost of `rows` without drafts. Each wakes fewer new experts than the last, until only arithmetic grows.
+    pub fn of(&self, rows: usize) -> f32 {
         let rows = rows as f32;
         let woken = 1.0 - (1.0 - self.chosen).powf(rows);
         let bytes = 1.0 - self.routed + self.routed * woken / self.chosen;
@@ -95,42 +108,71 @@ impl StepCost {
         accepted as f32 * token - len as f32 * drafted_row
     }
 
-    /// `time` in steps of one row, once such steps have been timed.
+    /// `time` in steps of one row, once any step has been timed.
     pub fn in_steps(&self, time: Duration) -> Option<f32> {
-        let (rows, seconds) = self.timings.as_ref()?.plain?;
-        Some(time.as_secs_f32() / seconds * self.of(rows))
+        Some(self.in_steps_by(*self.timings.as_ref()?.baselines.last()?, time))
     }
 
-    /// Whether the next step should have no drafts, so that others can be compared with it.
-    pub fn needs_plain_step(&self) -> bool {
-        // The first steps meet cold caches, and would make later drafts look cheap. So early comparisons come sooner.
-        let is_due = |it: &Timings| it.steps_since_plain >= it.drafted_steps.div_ceil(2).clamp(1, COMPARED_EVERY);
-        self.timings.as_ref().is_some_and(|it| it.plain.is_none() || is_due(it))
+    fn in_steps_by(&self, Baseline { rows, seconds, .. }: Baseline, time: Duration) -> f32 {
+        time.as_secs_f32() / seconds * self.of(rows)
+    }
+
+    /// Whether the next step, of `base` rows, should have no drafts, so that others can be compared with it.
+    pub fn needs_plain_step(&self, base: usize) -> bool {
+        let Some(timings) = &self.timings else { return false };
+        let is_due = |it: Baseline| it.comparisons >= it.due_at || timings.steps - it.timed_at >= COMPARED_EVERY;
+        timings.baseline(base).is_none_or(is_due)
     }
 
     /// Hears that a step of `rows`, of which all but `base` were drafts, took `time`.
     pub fn measure(&mut self, base: usize, rows: usize, time: Duration) {
-        let sample = self.in_steps(time).map(|cost| (cost - self.of(base)) / self.of_drafts(base, rows));
-        let Some(timings) = &mut self.timings else { return };
-        let comparable = timings.plain.filter(|&(plain_rows, _)| plain_rows == base);
+        let baseline = self.timings.as_ref().and_then(|timings| timings.baseline(base));
+        let sample = baseline.map(|it| (self.in_steps_by(it, time) - self.of(base)) / self.of_drafts(base, rows));
+        let Some(timings) = self.timings.as_mut().filter(|_| !time.is_zero()) else { return };
+        timings.steps += 1;
         if rows == base {
-            let seconds = time.as_secs_f32();
-            // Nothing makes a step faster than it is, so a fast one is believed sooner than a slow one.
-            let smoothed = |(_, usual): (usize, f32)| follow(usual, seconds.min(2.0 * usual)).min(1.1 * seconds);
-            timings.plain = Some((base, comparable.map_or(seconds, smoothed)));
-            timings.steps_since_plain = 0;
-            return;
-        }
-        timings.steps_since_plain += 1;
-        timings.drafted_steps += 1;
-        if let Some(sample) = comparable.and(sample) {
-            let class = class(base, rows);
-            timings.surcharges[class] = Some(follow(timings.surcharge(class), sample));
+            timings.time_plain_step(base, time.as_secs_f32());
+        } else if let Some(sample) = sample {
+            timings.baselines.iter_mut().filter(|it| it.rows == base).for_each(|it| it.comparisons += 1);
+            timings.follow_surcharge(class(base, rows), sample);
         }
     }
 }
 
 impl Timings {
+    fn is_recent(steps: usize, baseline: &Baseline) -> bool {
+        steps - baseline.timed_at <= REMEMBERED_STEPS
+    }
+
+    fn baseline(&self, rows: usize) -> Option<Baseline> {
+        self.baselines.iter().copied().find(|it| it.rows == rows && Self::is_recent(self.steps, it))
+    }
+
+    fn time_plain_step(&mut self, rows: usize, seconds: f32) {
+        let known = self.baseline(rows);
+        let comparisons = known.map_or(0, |it| it.comparisons);
+        self.baselines.retain(|it| it.rows != rows && Self::is_recent(self.steps, it));
+        // Nothing makes a step faster than it is, so a fast one is believed sooner than a slow one.
+        let smoothed = |usual: f32| follow(usual, seconds.min(2.0 * usual)).min(1.1 * seconds);
+        self.baselines.push(Baseline {
+            rows,
+            seconds: known.map_or(seconds, |it| smoothed(it.seconds)),
+            timed_at: self.steps,
+            comparisons,
+            // The first steps meet cold caches, and would make later drafts look cheap. So they are timed again soon.
+            due_at: (2 * comparisons).max(1),
+        });
+    }
+
+    fn follow_surcharge(&mut self, class: usize, sample: f32) {
+        let surcharge = follow(self.surcharge(class), sample);
+        self.surcharges[class] = Some(surcharge);
+        // Longer drafts that once looked dear are not chosen, and so would never be measured again.
+        for longer in self.surcharges[class + 1..].iter_mut().flatten() {
+            *longer += (surcharge - *longer) / REMEMBERED_STEPS as f32;
+        }
+    }
+
     /// A class that has not been measured is taken to be like the next smaller one that has.
     fn surcharge(&self, class: usize) -> f32 {
         self.surcharges[..=class].iter().rev().find_map(|&surcharge| surcharge).unwrap_or(1.0)
@@ -170,7 +212,7 @@ mod tests {
     #[test]
     fn a_measured_cost_follows_the_clock_and_shrugs_off_one_slow_step() {
         let mut cost = granite().measured();
-        assert!(cost.needs_plain_step());
+        assert!(cost.needs_plain_step(1));
         cost.measure(1, 1, Duration::from_micros(1000));
         (0..40).for_each(|_| cost.measure(1, 2, Duration::from_micros(1100)));
         assert!((cost.with_drafts(1, 2) - 1.1).abs() < 0.01);
@@ -185,10 +227,40 @@ mod tests {
         let mut cost = granite().measured();
         let mut plain_steps = Vec::new();
         for step in 0..200 {
-            let is_plain = cost.needs_plain_step();
+            let is_plain = cost.needs_plain_step(1);
             plain_steps.extend(is_plain.then_some(step));
             cost.measure(1, if is_plain { 1 } else { 2 }, Duration::from_millis(1));
         }
         assert_eq!(plain_steps, [0, 2, 4, 7, 12, 21, 38, 71, 120, 169]);
+    }
+
+    #[test]
+    fn each_size_of_batch_is_compared_with_its_own_plain_steps() {
+        let mut cost = granite().measured();
+        let mut plain_steps = 0;
+        for base in [1, 2].into_iter().cycle().take(400) {
+            let is_plain = cost.needs_plain_step(base);
+            plain_steps += usize::from(is_plain);
+            let rows = if is_plain { base } else { 2 * base };
+            // A drafted row takes half as long as the shape says, and a batch of two is slow throughout.
+            let steps = (cost.of(base) + cost.of(rows)) / 2.0;
+            cost.measure(base, rows, Duration::from_secs_f32(steps * base as f32));
+        }
+        let expected = (cost.of(1) + cost.of(2)) / 2.0;
+        assert!((cost.with_drafts(1, 2) - expected).abs() < 0.01 && plain_steps < 40, "{cost:?}, {plain_steps}");
+    }
+
+    #[test]
+    fn long_drafts_that_were_slow_once_get_another_chance() {
+        let mut cost = granite().measured();
+        let mut run = |steps, rows, milliseconds| {
+            for _ in 0..steps {
+                cost.measure(1, 1, Duration::from_millis(10));
+                cost.measure(1, rows, Duration::from_millis(milliseconds));
+            }
+            cost.with_drafts(1, 3)
+        };
+        assert!(run(20, 3, 50) > 4.0);
+        assert!(run(600, 2, 11) < 1.5);
     }
 }

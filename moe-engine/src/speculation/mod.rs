@@ -26,7 +26,7 @@ trait Drafter: Send {
     /// How many tokens of a draft of `len` for `job` should be accepted.
     fn expected(&self, job: &ActiveRequest, len: usize) -> f32;
 
-    /// The time that drafts of `len` take to make, for all jobs together, in steps of one row.
+    /// The time that drafts of `len` take to make, for all jobs together, in steps of those jobs.
     fn cost(&self, _len: usize) -> f32 {
         0.0
     }
@@ -100,7 +100,7 @@ impl Speculation {
         let decoding = jobs.iter().filter(|job| job.is_decoding()).count();
         self.base_rows = jobs.iter().map(ActiveRequest::rows).sum();
         self.only_decodes = decoding == self.base_rows;
-        if self.only_decodes && self.cost.needs_plain_step() {
+        if self.only_decodes && self.cost.needs_plain_step(self.base_rows) {
             return;
         }
         let mut outlook = Outlook { rows: self.base_rows, tokens: self.base_rows as f32, drafting: 0.0 };
@@ -126,7 +126,7 @@ impl Speculation {
         let with = |drafter: &dyn Drafter, len| Outlook {
             rows: now.rows + len,
             tokens: now.tokens + CAUTION * drafter.expected(job, len),
-            drafting: now.drafting + drafter.cost(len) / decoding as f32,
+            drafting: now.drafting + drafter.cost(len) * self.cost.of(decoding) / decoding as f32,
         };
         let mut best = None;
         for &(source, ref drafter) in &self.drafters {

@@ -15,7 +15,7 @@ use super::{
     cost::{StepCost, follow},
 };
 use crate::{
-    Result, Runner,
+    RequestId, Result, Runner,
     active::ActiveRequest,
     runner::{HeadFeed, Predicted},
 };
@@ -89,9 +89,15 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, is_right: bool) {
+        self.fade();
+        self.right += f32::from(is_right);
+        self.guesses += 1.0;
+    }
+
+    fn fade(&mut self) {
         let kept = 1.0 - REMEMBERED_GUESSES.recip();
-        self.right = self.right * kept + f32::from(is_right);
-        self.guesses = self.guesses * kept + 1.0;
+        self.right *= kept;
+        self.guesses *= kept;
     }
 }
 
@@ -131,13 +137,14 @@ impl<'a> Work<'a> {
 pub struct MtpDrafter {
     heads: usize,
     tallies: [Tally; LENGTHS.len()],
-    /// The time of one pass of a head, in steps of one row.
+    /// The time of one pass of a head, in steps of the same jobs.
     pass_cost: f32,
     /// The steps that drafts may still lose.
     credit: f32,
     /// The steps that new plans have taken. They are paid off before any credit is earned.
     debt: f32,
-    is_probing: bool,
+    /// The job whose next draft is a probe.
+    probed: Option<RequestId>,
 }
 
 impl MtpDrafter {
@@ -150,7 +157,7 @@ impl MtpDrafter {
             pass_cost: output_head + 1.0 / spec.layers.len() as f32,
             credit: FIRST_CREDIT,
             debt: 0.0,
-            is_probing: false,
+            probed: None,
         }
     }
 
@@ -195,26 +202,27 @@ impl MtpDrafter {
         source: Source,
         cost: &StepCost,
     ) -> Result<()> {
-        let is_probing = std::mem::take(&mut self.is_probing);
+        let probed = self.probed.take();
         let mut works = Vec::new();
         for job in jobs {
             let wanted = job.draft().filter(|draft| draft.source == source).map(|draft| draft.len);
             self.catch_up(runner, job, if wanted.is_some() { 1 } else { CHUNK })?;
             let Some(wanted) = wanted else { continue };
-            if is_probing {
+            if probed == Some(job.id) {
                 self.audit(runner, job)?;
             }
             let rows = waiting(job);
             works.push(Work::new(job, rows, wanted));
         }
         let Some(longest) = works.iter().map(|work| work.wanted).max() else { return Ok(()) };
+        let step = cost.of(works.len());
         let plans = runner.plans_recorded();
         let start = Instant::now();
         self.run(runner, &mut works)?;
         if let Some(steps) = cost.in_steps(start.elapsed()).filter(|_| plans == runner.plans_recorded()) {
-            self.pass_cost = follow(self.pass_cost, steps / longest.max(self.heads) as f32);
+            self.pass_cost = follow(self.pass_cost, steps / step / longest.max(self.heads) as f32);
         }
-        self.credit -= self.cost(longest);
+        self.credit -= self.cost(longest) * step;
         works.into_iter().for_each(|work| work.job.fill_draft(&work.guesses));
         Ok(())
     }
@@ -265,11 +273,11 @@ impl Drafter for MtpDrafter {
         let audit = if has_paused { 2.0 * self.pass_cost } else { 0.0 };
         // After a pause, a probe is saved up for.
         let price = if has_paused { (loss + audit).min(FIRST_CREDIT) } else { 0.0 };
-        if self.credit <= 0.0 || self.credit < price || self.is_probing || waiting(job) == 0 {
+        if self.credit <= 0.0 || self.credit < price || self.probed.is_some() || waiting(job) == 0 {
             return false;
         }
         self.credit -= audit + PROBING;
-        self.is_probing = true;
+        self.probed = Some(job.id);
         true
     }
 
@@ -280,9 +288,11 @@ impl Drafter for MtpDrafter {
         source: Source,
         cost: &StepCost,
     ) -> Result<()> {
-        let repaid = self.debt.min(PROBING);
+        let decoding = jobs.iter().filter(|job| job.is_decoding()).count();
+        let income = PROBING * cost.of(decoding.max(1));
+        let repaid = self.debt.min(income);
         self.debt -= repaid;
-        self.credit = (self.credit + PROBING - repaid).min(MOST_CREDIT);
+        self.credit = (self.credit + income - repaid).min(MOST_CREDIT);
         let plans = runner.plans_recorded();
         let start = Instant::now();
         self.make_drafts(runner, jobs, source, cost)?;
@@ -298,6 +308,8 @@ impl Drafter for MtpDrafter {
         for (place, tally) in self.tallies.iter_mut().enumerate().take(len.min(accepted + 1)) {
             tally.add(place < accepted);
         }
+        // Places that are no longer drafted return to their priors, so that they are tried again.
+        self.tallies[len..].iter_mut().for_each(Tally::fade);
     }
 
     fn release(&mut self, runner: &mut Runner, job: &mut ActiveRequest) -> Result<()> {
