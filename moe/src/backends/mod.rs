@@ -129,7 +129,7 @@ fn cpu() -> FoundDevice {
     FoundDevice {
         backend: BackendKind::Cpu,
         index: None,
-        description: isa.as_ref().ok().map(|isa| format!("{name} ({isa}, {threads} threads)")),
+        description: Some(isa.as_ref().map_or(name.into(), |isa| format!("{name} ({isa}, {threads} threads)"))),
         memory: Some(system.total_memory()),
         problem: isa.err().map(|error| error.to_string()),
     }
