@@ -143,9 +143,9 @@ fn multiply(isa: Isa, piece: Piece, fetch: Fetch, inputs: Inputs, tokens: &[u32]
         (format, Encoding::Grouped(grouping)) => {
             let band = Band::of(format, matrix.cols).filter(|band| Grouping::of(band) == grouping);
             let band = band.expect("the inputs were made for these weights");
+            let has_indices = matrix.row_bytes[0] * tiled::ROWS != band.codes;
             if let Format::Gguf(kind) = format
-                && band.codebook().is_some()
-                && tokens.len() <= codebook::TOKENS
+                && has_indices
             {
                 return with_book!(kind, |book| job.run(simd, CodebookTile::new(book, band, matrix), y));
             }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Inputs that one product instruction takes per lane.
-const STEP: usize = 4;
+pub(super) const STEP: usize = 4;
 
 /// `STRIPS` vectors of rows. With `WHOLE`, it takes [`WholeInt8`](super::inputs::Encoding::WholeInt8) inputs.
 #[derive(Clone, Copy)]

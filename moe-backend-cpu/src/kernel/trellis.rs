@@ -12,15 +12,13 @@ use moe_core::{
     },
 };
 
-use super::{BLOCK, Block, ahead::Ahead, inputs::Quantized, product::Tile};
+use super::{BLOCK, Block, ahead::Ahead, inputs::Quantized, product::Tile, tiled::STEP};
 use crate::{
     memory::LINE,
     simd::{ByteDot, Level, Simd},
     weights::Matrix,
 };
 
-/// Inputs that one product instruction takes per lane.
-const STEP: usize = 4;
 /// Steps in each half of a group.
 const HALF_STEPS: usize = GROUP / STEP / 2;
 

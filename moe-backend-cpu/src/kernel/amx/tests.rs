@@ -34,7 +34,13 @@ fn assert_same_bits<U: MatrixUnit>(mut unit: U) {
     let mut rng = SmallRng::seed_from_u64(0);
     let mut compared = 0;
     // The last has one batch in each span, so sums of three spans are on their way at once.
-    let cases = [(Bits::Four, 100, 400, 70), (Bits::Six, 64, 64, 16), (Bits::Eight, 7, 1300, 9)];
+    let cases = [
+        (Bits::Four, 100, 200, 70),
+        (Bits::Four, 100, 400, 70),
+        (Bits::Six, 64, 64, 16),
+        (Bits::Eight, 7, 130, 9),
+        (Bits::Eight, 7, 1300, 9),
+    ];
     for (bits, rows, cols, count) in cases {
         let mut noise = |rows| Array2::from_shape_simple_fn((rows, cols), || rng.random_range(-1.0..1.0_f32));
         let host = round_to_nearest(&HostMatrix::from_f32(noise(rows).view()).unwrap(), bits).unwrap();

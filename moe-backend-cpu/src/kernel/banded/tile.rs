@@ -6,14 +6,16 @@ use moe_core::format::{gguf::MAX_BLOCK, tiled::ROWS};
 
 use super::{Band, Factors, RUN, inputs::Header, is_signed, level_table};
 use crate::{
-    kernel::{BLOCK, Block, ahead::Ahead, product::Tile, tiled::IntegerTile},
+    kernel::{
+        BLOCK, Block,
+        ahead::Ahead,
+        product::Tile,
+        tiled::{IntegerTile, STEP},
+    },
     memory::LINE,
     simd::{Level, Simd},
     weights::Matrix,
 };
-
-/// Inputs that one product instruction takes per lane.
-const STEP: usize = 4;
 
 /// `STRIPS` vectors of rows. With `LEVELS`, codes are looked up in a table.
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ use crate::{
         ahead::Ahead,
         banded::{Band, Factors, RUN, inputs::Header, is_signed, level_table, tile::read},
         product::Tile,
+        tiled::STEP,
     },
     memory::LINE,
     simd::{Level, Simd},
@@ -19,8 +20,6 @@ use crate::{
 
 /// The most tokens that it takes.
 pub const TOKENS: usize = 2;
-/// Inputs that one product instruction takes per lane.
-const STEP: usize = 4;
 
 /// A band, or as much of one as two vectors hold.
 #[derive(Clone, Copy)]
